@@ -1,0 +1,108 @@
+"""Compiles csrc/ with ninja, once per machine and set of inputs."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+import ninja
+import torch
+
+from ..errors import KernelError
+
+LIBRARY = "libdeepspeed_ext.so"
+_TORCH = Path(torch.__file__).parent
+_COMMON_FLAGS = ["-std=c++17", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{_TORCH / 'include'}"]
+
+
+def source_folder() -> Path:
+    package = Path(__file__).parent.parent
+    return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or default) / "deepspeed_ext"
+
+
+def find_nvcc() -> str:
+    homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
+    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
+        if found := shutil.which(candidate):
+            return found
+    raise KernelError("nvcc was not found. Install the CUDA toolkit, 12.1 or newer, or set CUDA_HOME.")
+
+
+def cuda_flags(architectures: Sequence[int]) -> list[str]:
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
+    return [*_COMMON_FLAGS, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", *targets]
+
+
+def build(
+    cuda_architectures: Sequence[int] = (), cpu_launcher: Path | None = None, extra_flags: Sequence[str] = ()
+) -> Path:
+    """Return the shared library, building it unless the cache has it."""
+    recipe = _recipe(cuda_architectures, cpu_launcher or source_folder() / "cpu.cpp", extra_flags)
+    digest = hashlib.sha256(f"{recipe}{torch.__version__}{platform.machine()}{platform.libc_ver()}".encode())
+    for source in sorted({*source_folder().glob("*.*"), *filter(None, [cpu_launcher])}):
+        digest.update(source.read_bytes())
+    folder = cache_folder() / digest.hexdigest()[:16]
+    library = folder / LIBRARY
+    try:
+        if not library.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
+            with filelock.FileLock(folder / "lock"):
+                if not library.exists():
+                    _run_ninja(recipe, library)
+    except (OSError, NotImplementedError) as error:
+        raise KernelError(
+            f"cannot build in {folder}: {error}. Set TORCH_EXTENSIONS_DIR to a writable local folder."
+        ) from error
+    return library
+
+
+def _run_ninja(recipe: str, library: Path) -> None:
+    # A folder of its own, because the compilers of a killed build may still be writing to theirs.
+    with tempfile.TemporaryDirectory(dir=library.parent, prefix="work-") as work:
+        Path(work, "build.ninja").write_text(recipe)
+        program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+        result = subprocess.run([program], cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if result.returncode:
+            raise KernelError(f"the build failed. Check the compiler that CXX names.\n{result.stdout[-2000:]}")
+        os.replace(Path(work, LIBRARY), library)
+
+
+def _recipe(cuda_architectures: Sequence[int], cpu_launcher: Path, extra_flags: Sequence[str]) -> str:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise KernelError(f"the C++ compiler {compiler[0]!r} was not found. Install g++ or set CXX.")
+    sources = source_folder()
+    flags = [*_COMMON_FLAGS, f"-I{sources}", "-fPIC", "-ffp-contract=off", "-Wno-psabi"]
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        flags += ["-mavx2", "-mf16c"]
+    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
+    linker = [*compiler, *extra_flags]
+    commands = {}
+    if cuda_architectures:
+        flags += ["-DDSX_WITH_CUDA", "-DUSE_CUDA"]
+        libraries.append("-ltorch_cuda")
+        linker = [find_nvcc()]  # it knows where its runtime library is
+        commands["cuda.o"] = [find_nvcc(), *cuda_flags(cuda_architectures), "-c", str(sources / "cuda.cu")]
+    for name, source in {"ops.o": sources / "ops.cpp", "cpu.o": cpu_launcher}.items():
+        commands[name] = [*compiler, *flags, *extra_flags, "-c", str(source)]
+    objects = list(commands)
+    commands[LIBRARY] = [*linker, "-dynamiclib" if sys.platform == "darwin" else "-shared", *objects, *libraries]
+
+    lines = ["rule run", "  command = $line -o $out"]
+    for name, command in commands.items():
+        lines.append(f"build {name}: run {' '.join(objects) if name == LIBRARY else ''}")
+        lines.append(f"  line = {shlex.join(command).replace('$', '$$')}")
+    return "\n".join(lines) + "\n"

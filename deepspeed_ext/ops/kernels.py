@@ -1,0 +1,93 @@
+"""Chooses between the native kernels and the torch reference."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import KernelError
+from ..log import announce
+from . import build, reference, self_check
+
+NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of the operators in `reference`."""
+
+    native: bool
+    flatten: Callable[..., None]
+    unflatten: Callable[..., None]
+    transfer: Callable[..., None]
+    measure: Callable[..., None]
+
+    @classmethod
+    def of(cls, namespace: Any, native: bool) -> "Kernels":
+        operators = [getattr(namespace, name) for name in ("flatten", "unflatten", "transfer", "measure")]
+        return cls(native, *(operator.default if native else operator for operator in operators))
+
+    def __str__(self) -> str:
+        return "native" if self.native else "torch"
+
+    def squares(self, tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+        """Each tensor's sum of squares, in float64."""
+        out = torch.zeros(len(tensors), dtype=torch.float64, device=device)
+        self.measure(tensors, out)
+        return out
+
+
+TORCH_KERNELS = Kernels.of(reference, native=False)
+
+
+def kernels_for(device: torch.device, wanted: str | None = None) -> Kernels:
+    """The kernels for `device`, under the config's `kernels` value."""
+    if wanted == "torch":
+        return TORCH_KERNELS
+    found = native_kernels(device)
+    if isinstance(found, Kernels):
+        return found
+    if wanted == "native":
+        raise KernelError(f'"kernels": "native" cannot be honoured on {device.type}: {found}')
+    _warn_of_fallback(device.type, found)
+    return TORCH_KERNELS
+
+
+@functools.cache
+def native_kernels(device: torch.device) -> Kernels | str:
+    """The native kernels once they have passed their self-check on `device`, or the reason why not."""
+    problem = _load().get(device.type, "there are kernels for CPU and CUDA only.")
+    if problem is not None:
+        return problem
+    kernels = Kernels.of(torch.ops.deepspeed_ext, native=True)
+    try:
+        with torch.no_grad():
+            problem = self_check.find_difference(kernels, device)
+    except RuntimeError as error:
+        problem = str(error)
+    return kernels if problem is None else f'the self-check failed ({problem}). Set "kernels": "torch".'
+
+
+@functools.cache
+def _warn_of_fallback(device_type: str, reason: str) -> None:
+    announce(f"using slower torch operations in place of the native kernels on {device_type}: {reason}")
+
+
+@functools.cache
+def _load() -> dict[str, str | None]:
+    """Load one library per process; return, by device type, why it does not serve that type."""
+    cuda_problem: str | None = "this build of torch sees no NVIDIA GPU."
+    if torch.version.cuda and torch.cuda.is_available():
+        capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        cuda_problem = _try_load(sorted({10 * major + minor for major, minor in capabilities}))
+    return {"cuda": cuda_problem, "cpu": _try_load([]) if cuda_problem else None}
+
+
+def _try_load(cuda_architectures: list[int]) -> str | None:
+    try:
+        torch.ops.load_library(str(build.build(cuda_architectures)))
+    except (KernelError, OSError) as error:
+        return str(error)
+    return None

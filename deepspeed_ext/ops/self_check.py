@@ -1,0 +1,40 @@
+"""Compares a set of kernels with the torch reference on awkward inputs."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from . import reference
+
+_SIZES = (1, 7, 0, 64, 257, 8192, 8193, 20011)
+
+
+def find_difference(kernels: Any, device: torch.device) -> str | None:
+    """Say which operator differs from the reference on `device`, if any does."""
+    generator = torch.Generator().manual_seed(0)  # the global one belongs to the training run
+    values = torch.randn(sum(_SIZES) + 1, generator=generator, dtype=torch.float32, device="cpu")
+    values[1:5] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30], dtype=torch.float32, device="cpu")
+    values = values.to(device)
+    for source, target in itertools.product((torch.float32, torch.bfloat16, torch.float16), repeat=2):
+        expected = _exercise(reference, values.to(source), target)
+        for name, result in _exercise(kernels, values.to(source), target).items():
+            tolerance = 1e-9 if result.dtype == torch.float64 else 0.0
+            if not torch.allclose(result, expected[name], rtol=tolerance, atol=0.0, equal_nan=True):
+                return f"{name} from {source} to {target} differs from the torch reference"
+    return None
+
+
+def _exercise(kernels: Any, values: torch.Tensor, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    rows = 3
+    tensors = list(values[1:].split(_SIZES))  # unaligned
+    flat = values.new_ones(rows * sum(-(-size // rows) for size in _SIZES), dtype=dtype)
+    squares = values.new_zeros(len(_SIZES), dtype=torch.float64)
+    kernels.flatten(tensors, flat, rows, 1 / 3, squares)
+    restored = torch.ones_like(values[1:])
+    kernels.unflatten(flat, list(restored.split(_SIZES)), rows, 0.7, True)
+    added = torch.ones_like(values[1:], dtype=dtype)
+    kernels.transfer(tensors, list(added.split(_SIZES)), 1.0, True, None)
+    stats = values.new_zeros(len(_SIZES), len(reference.STATS_COLUMNS), dtype=torch.float64)
+    kernels.measure(tensors, stats)
+    return {"flatten": flat, "flatten's squares": squares, "unflatten": restored, "transfer": added, "measure": stats}

@@ -1,0 +1,76 @@
+"""What can be known of the CUDA kernels on a machine with no GPU."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from deepspeed_ext.errors import KernelError
+from deepspeed_ext.ops import build
+
+
+def run_ops_tests(variant, **environment):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", str(Path(__file__).with_name("test_ops.py"))]
+    command += ["-k", "not beyond_32_bits"]
+    result = subprocess.run(
+        command, env={**os.environ, "KERNEL_VARIANT": variant, **environment}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
+
+
+def test_emulated_grid_under_address_sanitizer():
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    run_ops_tests("emulated-grid", LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the usual build is the portable one here")
+def test_cpu_kernels_without_avx2():
+    run_ops_tests("portable")
+
+
+def test_planner_offsets_beyond_32_bits(tmp_path):
+    source = tmp_path / "planner.cpp"
+    source.write_text("""
+        #include <cstdio>
+        #include "grid.h"
+        int main() {
+          using namespace dsx;
+          const int64_t chunk = int64_t{3} << 31;
+          const Move move{2, 0, chunk + 5};
+          grid::for_each_launch({{nullptr, nullptr, 2 * chunk - 1, chunk, 0}}, 2, [&](auto& table, int blocks) {
+            const Tile tile = grid::find_block(table, move, blocks - 1).tile;
+            std::printf("%ld %ld %d %d", tile.source_offset, tile.target_offset, tile.count, tile.padding);
+          });
+        }""")
+    includes = [f"-I{build.source_folder()}", *(flag for flag in build.cuda_flags([]) if flag.startswith("-I"))]
+    subprocess.run(["c++", "-std=c++17", *includes, source, "-o", tmp_path / "planner"], check=True)
+    end = 6 << 31
+    assert subprocess.check_output([tmp_path / "planner"], text=True) == f"{end - 8192} {end + 5 - 8192} 8191 1"
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_nvcc_compiles_without_spills_and_with_16_byte_accesses(architecture, tmp_path):
+    try:
+        nvcc = build.find_nvcc()
+    except KernelError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("no nvcc: the CUDA kernels were not compiled")
+    command = [nvcc, *build.cuda_flags([architecture]), "-Xptxas=-v", "--keep", "-c", build.source_folder() / "cuda.cu"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
+    assert usage == [("0", "0", "0")] * 12  # nine moves and three measures
+
+    wide = r"(\.nc)?\.(v4\.[fbu]32|v2\.[bu]64)"
+    for kernel in (tmp_path / "cuda.ptx").read_text().split(".entry")[1:]:
+        assert re.search(r"ld\.global" + wide, kernel)
+        assert "move_kernel" not in kernel.splitlines()[0] or re.search(r"st\.global" + wide, kernel)
+        assert "fma.rn.f32" not in kernel
