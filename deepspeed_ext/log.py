@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 
 logger = logging.getLogger("deepspeed_ext")
@@ -18,7 +19,8 @@ def announce(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    logger.warning("deepspeed_ext: %s", message)
+    """For what the user may want to mend. Python shows each text once."""
+    warnings.warn(f"deepspeed_ext: {message}", stacklevel=2)
 
 
 def suggestion(word: str, known: Iterable[str], most: int = 3, cutoff: float = 0.6) -> str:

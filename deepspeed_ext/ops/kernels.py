@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import KernelError
-from ..log import announce
+from ..log import warn
 from . import build, reference, self_check
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
@@ -72,7 +72,7 @@ def native_kernels(device: torch.device) -> Kernels | str:
 
 @functools.cache
 def _warn_of_fallback(device_type: str, reason: str) -> None:
-    announce(f"using slower torch operations in place of the native kernels on {device_type}: {reason}")
+    warn(f"using slower torch operations in place of the native kernels on {device_type}: {reason}")
 
 
 @functools.cache

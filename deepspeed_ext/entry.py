@@ -1,0 +1,104 @@
+"""`initialize`, and the ways for frameworks to reach it."""
+
+import functools
+import inspect
+import weakref
+from typing import Any
+
+import deepspeed
+import torch
+
+from .errors import ArgumentError
+from .integrations import peft, trainer_reports
+from .runtime.compat import check_deepspeed, with_globals
+from .runtime.config_file import read_config
+from .runtime.engine import Engine, HybridEngine
+from .runtime.launch import prepare_environment
+from .runtime.pipeline import DualPipeVEngine, PipelineEngine
+
+_stock_initialize = inspect.unwrap(deepspeed.initialize)
+_engines: list["weakref.ref[Engine]"] = []
+_unpatched: list[Any] = []
+
+
+@functools.wraps(_stock_initialize, assigned=())
+def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
+    """`deepspeed.initialize`, with the same arguments and results, building our engine."""
+    check_deepspeed()
+    call = inspect.signature(_stock_initialize).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    _read_config_argument(given)
+    prepare_environment(given["distributed_port"])
+    build = with_globals(
+        _stock_initialize,
+        DeepSpeedEngine=Engine,
+        DeepSpeedHybridEngine=HybridEngine,
+        PipelineEngine=PipelineEngine,
+        DualPipeVEngine=DualPipeVEngine,
+    )
+    engine, *others = build(**given)
+    deepspeed.dist = deepspeed.comm  # which that call has set in its copy of the module's names only
+    _engines[:] = [*(ref for ref in _engines if ref() is not None), weakref.ref(engine)]
+    peft.guard_merges(engine)
+    trainer_reports.connect(engine)
+    return (engine, *others)
+
+
+def _read_config_argument(given: dict[str, Any]) -> None:
+    in_args = [getattr(given["args"], name, None) for name in ("deepspeed_config", "deepscale_config")]
+    passed = given["config"] if given["config"] is not None else given["config_params"]
+    sources = [source for source in (passed, *in_args) if source is not None]
+    if len(sources) != 1:
+        return  # DeepSpeed says what is wrong
+    given["config"] = read_config(sources[0], given["optimizer"] is not None, given["lr_scheduler"] is not None)
+    if passed is None:
+        given["args"] = _WithoutConfig(given["args"])
+
+
+class _WithoutConfig:
+    """The program's `args`, but for the config, which is passed on already read."""
+
+    deepspeed_config = deepscale_config = None
+
+    def __init__(self, args: Any) -> None:
+        vars(self)["_args"] = args
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._args, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._args, name, value)
+
+
+def patch() -> None:
+    """Make `deepspeed.initialize` ours, for frameworks that call it themselves."""
+    if deepspeed.initialize is not initialize:
+        _unpatched[:] = [deepspeed.initialize]
+        deepspeed.initialize = initialize
+
+
+def unpatch() -> None:
+    """Undo `patch`. Engines that exist stay as they are."""
+    if _unpatched:
+        deepspeed.initialize = _unpatched.pop()
+
+
+def get_engine(model: torch.nn.Module) -> Engine:
+    """The latest engine that wraps `model`, a model around it or a model inside it."""
+    if isinstance(model, Engine):
+        return model
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"get_engine() takes a model, not a {type(model).__name__}.")
+    engines = [engine for ref in reversed(_engines) if (engine := ref()) and not vars(engine).get("_destroyed")]
+    for is_related in (
+        lambda wrapped: wrapped is model,
+        lambda wrapped: any(module is model for module in wrapped.modules()),
+        lambda wrapped: any(module is wrapped for module in model.modules()),
+    ):
+        if found := next((engine for engine in engines if is_related(engine.module)), None):
+            return found
+    raise ArgumentError(
+        "No deepspeed_ext engine wraps this model. Call deepspeed_ext.patch() before accelerate or Trainer prepares "
+        "the model, and get_engine() after."
+    )

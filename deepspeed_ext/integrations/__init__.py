@@ -1,0 +1,1 @@
+"""transformers, accelerate and PEFT. Importing this package imports none of them."""

@@ -1,0 +1,78 @@
+"""Makes it loud when a PEFT merge under ZeRO-3 would be lost.
+
+PEFT adds the adapter to `weight.data` and marks the layer as merged, after which its forward leaves the adapter out.
+Under ZeRO-3 that sum is thrown away unless the weight was gathered for writing.
+"""
+
+from typing import Any
+
+import torch
+
+from ..errors import DeepSpeedExtError
+from ..runtime.zero3.params import is_gathered_by_user
+
+_REMEDY = (
+    "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank."
+)
+
+
+class _MergedAdapters(list[str]):
+    """A layer's list of merged adapters, to which PEFT appends right after each merge."""
+
+    def __init__(self, name: str, layer: Any) -> None:
+        super().__init__(layer.merged_adapters)
+        self._name = name
+        self._params = [param for param in layer.parameters() if hasattr(param, "ds_id") and param.ds_numel]
+        self._versions: list[int] | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)  # a copy of the model has no partitions
+
+    def append(self, adapter: str) -> None:
+        if not all(map(is_gathered_by_user, self._params)):
+            for param in self._params:
+                if not is_gathered_by_user(param):
+                    param.partition()  # drops what was just added to a weight that happened to be whole
+            raise DeepSpeedExtError(f"Cannot merge the adapter of {self._name}: ZeRO-3 has it partitioned. {_REMEDY}")
+        super().append(adapter)
+        self._versions = self._partition_versions()
+
+    def check_written_back(self) -> None:
+        if not self or self._versions is None or any(map(is_gathered_by_user, self._params)):
+            return
+        is_lost, self._versions = self._versions == self._partition_versions(), None
+        if is_lost:
+            self.clear()
+            raise DeepSpeedExtError(
+                f"The merge of {self._name} was lost, because its GatheredParameters block had no modifier_rank. "
+                f"The adapter is active again. {_REMEDY}"
+            )
+
+    def _partition_versions(self) -> list[int]:
+        return [param.ds_tensor._version for param in self._params]
+
+
+def guard_merges(engine: Any) -> None:
+    if not engine.zero_optimization_partition_weights():
+        return
+    guards = []
+    for name, module in engine.module.named_modules():
+        if isinstance(vars(module).get("merged_adapters"), list):
+            module.merged_adapters = _MergedAdapters(name, module)
+            guards.append(module.merged_adapters)
+
+    @torch.compiler.disable
+    def check(*unused: Any) -> None:
+        problems = []
+        for guard in filter(None, guards):
+            try:
+                guard.check_written_back()
+            except DeepSpeedExtError as problem:
+                problems.append(problem)
+        if problems:
+            raise problems[0]
+
+    if guards:
+        # PEFT's wrappers call `forward` directly, and `generate` on the model inside.
+        for model in {engine.module, getattr(engine.module, "get_base_model", lambda: engine.module)()}:
+            model.register_forward_pre_hook(check)

@@ -1,0 +1,1 @@
+"""Records of per-parameter gradient statistics, and reports on them."""

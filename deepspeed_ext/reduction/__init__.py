@@ -1,0 +1,1 @@
+"""Agreeing on buckets, then flatten, collective, unflatten. Knows nothing of ZeRO."""

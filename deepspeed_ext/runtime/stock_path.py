@@ -1,0 +1,32 @@
+"""DeepSpeed features that move gradients their own way. With one of them on, the engine is DeepSpeed's."""
+
+from typing import Any
+
+import torch
+
+from .optimizers import SUBCLASS_OF
+
+
+def feature_with_own_path(engine: Any) -> str | None:
+    zero, stage = engine._config.zero_config, engine.zero_optimization_stage()
+    optimizer = engine.optimizer
+    is_wrapped = engine.basic_optimizer is not None and optimizer is not engine.basic_optimizer
+    offloads = [getattr(offload, "device", None) for offload in (zero.offload_optimizer, zero.offload_param)]
+    master_dtype = getattr(optimizer, "master_weights_and_grads_dtype", torch.float32)
+    features = {
+        "ZenFlow": zero.zenflow is not None,
+        "SuperOffload": engine.super_offload(),
+        "Reflow": zero.reflow is not None,
+        "DeepCompile": engine.is_deepcompile_enabled(),
+        "AutoEP": engine._config.expert_parallel_config.enabled,
+        "quantized gradients": zero.zero_quantized_gradients,
+        "quantized weights": zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights,
+        "NVMe offload": stage == 3 and "nvme" in offloads,
+        "Muon under ZeRO": stage > 0 and "muon" in type(engine.basic_optimizer).__name__.lower(),
+        "fp16 torch_autocast under ZeRO": getattr(optimizer, "torch_autocast_gradscaler", None) is not None,
+        "offloaded 16-bit master gradients with fp32 accumulation": (
+            engine.zero_use_cpu_optimizer() and master_dtype != torch.float32 == engine.get_data_types()[1]
+        ),
+        type(optimizer).__name__: is_wrapped and type(optimizer) not in SUBCLASS_OF,
+    }
+    return next((name for name, is_on in features.items() if is_on), None)

@@ -1,0 +1,1 @@
+"""Gathering and releasing ZeRO-3 parameters."""

@@ -1,0 +1,147 @@
+"""Connects a model's modules to the fetcher.
+
+The hooks are closures, because `copy.deepcopy` of a module would copy whatever a bound method belongs to.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
+from deepspeed.utils import z3_leaf_module
+from torch import nn
+
+from .fetcher import Fetcher, Unit
+from .params import NOT_AVAILABLE
+from .pool import is_resident
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+class _BeforeBackward(torch.autograd.Function):
+    """A tensor hook would be lost if the output is a view that is then changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
+        ctx.callback = callback
+        ctx.set_materialize_grads(False)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        ctx.callback()
+        return grad, None
+
+
+class _WatchedParameters(ZeROOrderedDict):
+    """A module's `_parameters`, which notices when another module's forward reads one."""
+
+    on_read: Callable[[str, Any], None]
+
+    def __getitem__(self, key: str) -> Any:
+        param = dict.__getitem__(self, key)
+        if not torch.compiler.is_compiling():
+            self.on_read(key, param)
+        return param
+
+
+def _is_fetched(param: Any) -> bool:
+    return hasattr(param, "ds_id") and not is_resident(param)
+
+
+def attach(model: nn.Module, fetcher: Fetcher) -> list[Any]:
+    """Returns the hooks' handles."""
+    for name, module in model.named_modules():
+        _watch_parameters(name, module, fetcher)
+    handles = []
+    for name, module, caller in _hooked_modules("", model, "", set()):
+        own = list(module.parameters(recurse=z3_leaf_module(module)))
+        externals = getattr(module, "_external_params", {})
+        if module is model or any(map(_is_fetched, [*module.parameters(), *externals.values()])):
+            label = f"module {name!r} (inside {caller})" if name else "the model"
+            handles += _attach_unit(module, Unit(label, list(filter(_is_fetched, own)), module is model), fetcher)
+        if residents := [param for param in own if hasattr(param, "ds_id") and is_resident(param)]:
+            handles.append(_attach_resident_check(module, residents, fetcher))
+    return handles
+
+
+def _hooked_modules(name: str, module: nn.Module, caller: str, seen: set[int]) -> Iterator[tuple[str, nn.Module, str]]:
+    """All but those inside leaves, each with a description of the module that would be its leaf."""
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    yield name, module, caller
+    if not isinstance(module, _CONTAINERS):
+        caller = f"{type(module).__name__} {name!r}" if name else f"the model, a {type(module).__name__}"
+    if not z3_leaf_module(module):
+        for key, child in module.named_children():
+            yield from _hooked_modules(f"{name}.{key}" if name else key, child, caller, seen)
+
+
+def _watch_parameters(name: str, module: nn.Module, fetcher: Fetcher) -> None:
+    params = dict(module._parameters.items())
+    fetched = {id(param) for param in params.values() if _is_fetched(param)}
+    if not fetched:
+        module._parameters = params
+        return
+
+    def on_read(key: str, param: Any) -> None:
+        if fetcher.calls and id(param) in fetched:
+            fetcher.reach_for(param, f"{name}.{key}" if name else key)
+
+    watched = module._parameters = _WatchedParameters(module, params)
+    watched.on_read = on_read
+
+
+def _attach_resident_check(module: nn.Module, residents: list[Any], fetcher: Fetcher) -> Any:
+    """For when the program calls a submodule directly, after something has partitioned the residents."""
+
+    def check(module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for param in residents:
+            if param.ds_status is NOT_AVAILABLE:
+                fetcher.restore_residents()
+
+    return module.register_forward_pre_hook(check, prepend=True)
+
+
+def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
+    @torch.compiler.disable
+    def before_forward(module: Any, args: Any) -> None:
+        externals = module.__dict__.get("_external_params")
+        fetcher.begin_forward(unit, [*unit.params, *filter(_is_fetched, externals.values())] if externals else unit.params)
+
+    @torch.compiler.disable
+    def after_forward(module: nn.Module, args: Any, output: Any) -> Any:
+        if not fetcher.calls or fetcher.calls[-1].unit is not unit:
+            return None  # an earlier hook raised, so `before_forward` never ran
+        call = fetcher.calls[-1]
+        try:
+            if not call.params and not unit.is_root:
+                return None
+            if _is_opaque(output):
+                fetcher.pin(call.params)
+                return None
+            return apply_to_tensors_only(lambda tensor: _announce(tensor, lambda: fetcher.begin_backward(call)), output)
+        finally:
+            fetcher.end_forward()
+
+    return [
+        module.register_forward_pre_hook(before_forward, prepend=True),  # other hooks may use the weights
+        module.register_forward_hook(after_forward, always_call=True),
+    ]
+
+
+def _is_opaque(output: Any) -> bool:
+    """Whether backward may come without warning."""
+    if not torch.is_grad_enabled() or output is None:
+        return False
+    return torch._C._are_functorch_transforms_active() or not isinstance(output, torch.Tensor | tuple | list | dict)
+
+
+def _announce(tensor: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _BeforeBackward.apply(tensor, callback)
+    return tensor.detach() if hasattr(tensor, "ds_id") else tensor  # a returned weight must outlive its release

@@ -1,0 +1,75 @@
+"""Partitioned parameters, seen whole. None of this needs an engine."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
+
+from ...errors import ArgumentError
+from ...gradients.calls import agree_on_call
+from ...gradients.storage import full_shape
+from ...gradients.window import after_this_backward
+from ...reduction.channel import Channel
+
+__all__ = ["full_param", "full_shape"]
+
+AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
+
+
+def is_partitioned(param: Any) -> bool:
+    return getattr(param, "ds_status", None) is NOT_AVAILABLE
+
+
+def is_gathered_by_user(param: Any) -> bool:
+    """Inside a `GatheredParameters` block."""
+    return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
+
+
+@contextlib.contextmanager
+def made_whole(params: Sequence[Any]) -> Iterator[None]:
+    """Unlike `GatheredParameters`, this nests, and leaves alone what was whole already."""
+    missing = [param for param in params if is_partitioned(param)]
+    if missing:
+        missing[0].all_gather(param_list=missing)
+    try:
+        yield
+    finally:
+        for param in missing:
+            param.partition()
+
+
+def full_param(param: torch.Tensor) -> torch.Tensor:
+    """A parameter's whole value, which stays valid after the call. Gradients flow through it to the parameter.
+
+    Every rank must call it for a ZeRO-3 parameter. Any other tensor is returned as it is.
+    """
+    if not isinstance(param, torch.Tensor):
+        raise ArgumentError(f"full_param() takes a parameter, not a {type(param).__name__}.")
+    zero: Any = param
+    if not hasattr(param, "ds_id"):
+        return param
+    if is_partitioned(param):
+        channel, timeout = Channel.of(zero.ds_process_group), getattr(param, "ds_call_timeout", None)
+        described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
+        agree_on_call(channel, timeout, "full_param", lambda: (None, described, None))
+    with made_whole([param]):
+        whole = param.clone()
+    if whole.grad_fn is not None:
+        whole.grad_fn.register_prehook(lambda grads: _lend_shape(zero))
+    return whole
+
+
+def _lend_shape(param: Any) -> None:
+    """Autograd lays a gradient out like its parameter, and so needs the shape, though not the values."""
+    if not is_partitioned(param):
+        return
+    empty = param.data
+    param.data = empty.new_full((), torch.nan).expand(param.ds_shape)
+
+    def take_back() -> None:
+        if is_partitioned(param):
+            param.data = empty
+
+    after_this_backward(take_back)

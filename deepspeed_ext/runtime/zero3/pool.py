@@ -1,0 +1,126 @@
+"""Makes ZeRO-3 parameters whole in batches, and partitions them again."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from deepspeed.runtime.torch_autocast import has_comm_dtype
+from deepspeed.runtime.zero.partition_parameters import free_param
+
+from ...reduction.bucket import Bucket
+from ...reduction.channel import Channel, Wait
+from ...reduction.gather import gather_buckets, start_gather
+from ...reduction.reducer import Wiring
+from ...reduction.slot import Slot
+from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
+
+
+def is_resident(param: Any) -> bool:
+    """Whole all the time: DeepSpeed's persistent parameters, and empty ones."""
+    return bool(param.ds_persist or param.ds_numel == 0)
+
+
+class Pool:
+    def __init__(self, params: list[Any], wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._kernels = wiring.kernels_for(wiring.device)
+        self.params = params
+        self.residents = [param for param in params if is_resident(param)]
+        self.live: dict[int, Any] = {}  # gathered or on their way, residents apart
+        self.live_numel = 0
+        self._arrivals: dict[int, Wait] = {}
+        self._slots = {param.ds_id: _slot_of(param) for param in params if _is_plain(param)}
+        self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
+
+    def is_missing(self, param: Any) -> bool:
+        return param.ds_status is NOT_AVAILABLE and param.ds_id not in self._arrivals
+
+    @torch.no_grad()
+    def request(self, params: Iterable[Any]) -> None:
+        """Start gathering parameters that are missing. The ranks must have agreed on them."""
+        plain, special = [], []
+        for param in params:
+            if param.ds_numel == 0:
+                param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
+                continue
+            (plain if param.ds_id in self._slots else special).append(param)
+            if not is_resident(param) and param.ds_id not in self.live:
+                self.live[param.ds_id] = param
+                self.live_numel += param.ds_numel
+        for bucket in self._plan(tuple(param.ds_id for param in plain)):
+            self._expect(_params_of(bucket), functools.partial(self._install, bucket, self._start(bucket)))
+        for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
+            if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
+                self._expect(batch, batch[0].all_gather_coalesced(batch).wait)
+
+    def await_arrival(self, params: Iterable[Any]) -> None:
+        for param in params:
+            if (wait := self._arrivals.get(param.ds_id)) is not None:
+                wait()
+
+    def await_all(self) -> None:
+        while self._arrivals:
+            next(iter(self._arrivals.values()))()
+
+    def evict(self, param: Any) -> None:
+        self.await_arrival([param])
+        if is_gathered_by_user(param):
+            return
+        if self.live.pop(param.ds_id, None) is not None:
+            self.live_numel -= param.ds_numel
+        if param.ds_status is AVAILABLE:
+            free_param(param) if param.ds_id in self._slots else param.partition()
+
+    def missing_residents(self) -> list[Any]:
+        return [param for param in self.residents if param.ds_status is NOT_AVAILABLE]
+
+    @torch.no_grad()
+    def refresh(self, residents: list[Any]) -> None:
+        """Bring residents up to date with their partitions, in place."""
+        whole = [param for param in residents if param.ds_status is AVAILABLE]
+        for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._slots)):
+            self._start(bucket)([param.data for param in _params_of(bucket)])
+        for param in whole:
+            if param.ds_id not in self._slots:
+                param.partition()
+
+    def _make_plan(self, ids: tuple[int, ...]) -> list[Bucket]:
+        buckets = gather_buckets([self._slots[ds_id] for ds_id in ids], self._wiring.bucket_size, self._wiring.device)
+        order = {self._slots[ds_id]: position for position, ds_id in enumerate(ids)}
+        return sorted(buckets, key=lambda bucket: order[bucket.slots[0]])  # what is needed first goes first
+
+    def _start(self, bucket: Bucket) -> Any:
+        flat = torch.empty(bucket.numel, dtype=bucket.slots[0].comm_dtype, device=self._wiring.device)
+        return start_gather(bucket, [param.ds_tensor for param in _params_of(bucket)], flat, self._kernels)
+
+    def _expect(self, params: list[Any], finish: Wait) -> None:
+        def wait() -> None:
+            for param in params:
+                del self._arrivals[param.ds_id]
+            with torch.no_grad():
+                finish()
+
+        self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
+
+    @staticmethod
+    def _install(bucket: Bucket, finish: Any) -> None:
+        # Until now they counted as partitioned, so the program may have gathered some by itself.
+        for param, whole in zip(_params_of(bucket), finish(), strict=True):
+            if param.ds_status is NOT_AVAILABLE:
+                param.data, param.ds_status = whole, AVAILABLE
+
+
+def _is_plain(param: Any) -> bool:
+    """The others keep DeepSpeed's gather: with one rank, secondary partitions or a narrower dtype in transit."""
+    is_split = param.ds_numel > 0 and torch.distributed.get_world_size(param.ds_process_group) > 1
+    is_float = param.ds_tensor.dtype == param.dtype and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return is_split and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
+
+
+def _slot_of(param: Any) -> Slot:
+    return Slot("", param, torch.Size(param.ds_shape), Channel.of(param.ds_process_group), 1, param.dtype, param.dtype)
+
+
+def _params_of(bucket: Bucket) -> list[Any]:
+    return [slot.param for slot in bucket.slots]

@@ -1,0 +1,30 @@
+"""Routes `zero_grad` of the user's own model and optimizer to the engine's rule."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class _Redirect:
+    def __init__(self, owner: Any, rule: Callable[[], None]) -> None:
+        self._owner, self._rule = weakref.ref(owner), rule
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        self._rule()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no engine, and gets its own method back."""
+        owner: Any = self._owner()
+        return functools.partial, (type(owner).zero_grad, owner)
+
+
+def redirect_zero_grad(owner: Any, rule: Callable[[], None]) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    redirect = vars(owner)["zero_grad"] = _Redirect(owner, rule)
+
+    def undo() -> None:
+        if vars(owner).get("zero_grad") is redirect:  # a later engine may have taken over
+            del vars(owner)["zero_grad"]
+
+    return undo

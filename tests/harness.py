@@ -1,0 +1,299 @@
+"""Small models, engines over them, and the single-process twin that says what is right."""
+
+import contextlib
+import copy
+import dataclasses
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import deepspeed_ext
+from deepspeed_ext.reduction.channel import Channel
+
+DEVICE = torch.device(get_accelerator().device_name())
+GROUP_TIMEOUT = 90
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCE = {"fp32": 2e-5, "bf16": 4e-2, "fp16": 6e-3}
+STAGES = [0, 1, 2, 3]
+_engines = []
+
+
+def rank():
+    return dist.get_rank()
+
+
+def world_size():
+    return dist.get_world_size()
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 13), nn.Linear(13, width)
+
+    def forward(self, x):
+        return x + self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Net(nn.Module):
+    """Sizes that divide by nothing, a tied weight, a scalar, a frozen layer and an unused one."""
+
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.reentrant = reentrant
+        self.embed = nn.Embedding(11, 7)
+        self.blocks = nn.ModuleList(Block(7) for _ in range(2))
+        self.frozen = nn.Linear(7, 7).requires_grad_(False)
+        self.unused = nn.Linear(3, 5)
+        self.gain = nn.Parameter(torch.tensor(0.7))
+        self.head = nn.Linear(7, 11, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, batch, embedded=None):
+        tokens = torch.randint(11, (2, 5), generator=batch.generator()).to(DEVICE)
+        x = self.frozen(self.embed(tokens) if embedded is None else embedded)
+        for block in self.blocks:
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        logits = self.head(x * self.gain).float()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(1, 1).flatten())
+
+
+class Batch(tuple):
+    """Stands for the data of micro-batch `number` on `rank`. Models draw it themselves, and may branch on it."""
+
+    number = property(lambda self: self[0])
+    rank = property(lambda self: self[1])
+
+    def generator(self):
+        return torch.Generator().manual_seed(1000 * self.number + self.rank)
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(*shape, generator=self.generator()).to(DEVICE, dtype)
+
+
+def batch(number):
+    return Batch((number, rank()))
+
+
+def seeded(make_model):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return make_model()
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    stage: int
+    precision: str = "fp32"
+    gas: int = 1
+    offload: bool = False
+    fp32_accumulation: bool = False
+    sync: str | None = None
+    clip: float = 0.0
+    bucket: int = 150
+    persist_below: int = 10
+
+    def __str__(self):
+        changed = (field.name for field in dataclasses.fields(self)[2:] if getattr(self, field.name) != field.default)
+        return "-".join([f"z{self.stage}", self.precision, *(f"{name}={getattr(self, name)}" for name in changed)])
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def config(self, zero=None, ext=None, **extra):
+        config = {
+            "train_micro_batch_size_per_gpu": 2,
+            "gradient_accumulation_steps": self.gas,
+            "gradient_clipping": self.clip,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {
+                "stage": self.stage,
+                "reduce_bucket_size": self.bucket,
+                "stage3_param_persistence_threshold": self.persist_below,
+                "stage3_prefetch_bucket_size": 200,
+                "stage3_max_reuse_distance": 300,
+            },
+            "deepspeed_ext": {"kernels": "native", **({"sync": self.sync} if self.sync else {}), **(ext or {})},
+        }
+        if self.precision != "fp32":
+            config[self.precision] = {"enabled": True}
+        if self.precision == "fp16":
+            config["fp16"]["initial_scale_power"] = 7
+        if self.fp32_accumulation:
+            config["data_types"] = {"grad_accum_dtype": "fp32"}
+        if self.offload:
+            config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+            if self.stage == 3:
+                config["zero_optimization"]["offload_param"] = {"device": "cpu"}
+        config["zero_optimization"].update(zero or {})
+        return config | extra
+
+    def engine(self, make_model=Net, make_optimizer=sgd, stock=False, zero_init=False, **config):
+        config = self.config(**config)
+        if zero_init:
+            with deepspeed.zero.Init(config_dict_or_path=config, dtype=DTYPES[self.precision]):
+                model = make_model()
+            with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
+                model.load_state_dict(seeded(make_model).state_dict())
+        else:
+            model = seeded(make_model)
+        return initialize(stock, model=model, optimizer=make_optimizer and make_optimizer(model.parameters()), config=config)
+
+    def twin(self, make_model=Net, make_optimizer=sgd):
+        return Twin(self, seeded(make_model), make_optimizer)
+
+
+EVERY_LAYOUT = [
+    *(Setup(stage, precision) for stage in STAGES for precision in DTYPES),
+    *(Setup(stage, "bf16", fp32_accumulation=True) for stage in (1, 2, 3)),
+    Setup(1, "fp16", fp32_accumulation=True),
+    *(Setup(stage, precision, offload=True) for stage in (1, 2, 3) for precision in ("fp32", "fp16")),
+]
+# One of each way to store gradients, with a loss scale among them.
+EACH_STORAGE = [
+    *(Setup(stage) for stage in STAGES),
+    Setup(0, "fp16"),
+    Setup(1, "bf16", fp32_accumulation=True),
+    Setup(2, "fp16", offload=True),
+    Setup(3, "fp16", offload=True),
+]
+
+
+def initialize(stock=False, **arguments):
+    engine, *_ = (deepspeed if stock else deepspeed_ext).initialize(**arguments)
+    _engines.append(engine)
+    return engine
+
+
+def destroy_engines():
+    while _engines:
+        _engines.pop().destroy()
+
+
+class Twin:
+    """One plain PyTorch process that runs every rank's micro-batches, with fp32 master weights."""
+
+    def __init__(self, setup, model, make_optimizer=sgd):
+        self.setup = setup
+        self.model = model.to(DEVICE)
+        for param in model.parameters():
+            param.data = param.data.to(DTYPES[setup.precision]).float()
+        self.params = dict(model.named_parameters())
+        self.optimizer = make_optimizer(self.params.values())
+
+    def backward(self, number, ranks=None, loss_of=lambda model, data: model(data), divisor=None):
+        ranks = range(world_size()) if ranks is None else ranks
+        loss_scale = 128 if self.setup.precision == "fp16" else 1
+        for other in ranks:
+            worker = copy.deepcopy(self.model)
+            for param in worker.parameters():
+                param.data = param.data.to(DTYPES[self.setup.precision])
+            (loss_of(worker, Batch((number, other))) * loss_scale / (divisor or self.setup.gas)).backward()
+            for name, param in worker.named_parameters():
+                if param.grad is not None:
+                    self.params[name].grad = self.grad(name) + param.grad.to_dense().float() / loss_scale / len(ranks)
+
+    def grad(self, name):
+        param = self.params[name]
+        return torch.zeros_like(param) if param.grad is None else param.grad
+
+    def grads(self):
+        return {name: self.grad(name) for name, param in self.params.items() if param.requires_grad}
+
+    def step(self):
+        for name, grad in self.grads().items():
+            self.params[name].grad = grad
+        self.norm = torch.nn.utils.clip_grad_norm_(self.params.values(), self.setup.clip or torch.inf).item()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def train(self, updates, start=0):
+        for number in range(start, start + updates * self.setup.gas):
+            self.backward(number)
+            if (number - start + 1) % self.setup.gas == 0:
+                self.step()
+        return self
+
+    def assert_grads(self, grads):
+        assert_close(dict(grads), self.grads(), self.setup.precision)
+
+    def assert_weights(self, engine):
+        assert_close(weights(engine), {name: p.detach() for name, p in self.params.items()}, self.setup.precision)
+
+
+def micro_step(engine, number):
+    engine.backward(engine(batch(number)))
+    engine.step()
+
+
+def train(engine, updates, start=0):
+    for number in range(start, start + updates * engine.gradient_accumulation_steps()):
+        micro_step(engine, number)
+    return engine
+
+
+@torch.no_grad()
+def weights(engine):
+    return {name: deepspeed_ext.full_param(param).float().clone() for name, param in engine.module.named_parameters()}
+
+
+def assert_close(actual, expected, precision="fp32"):
+    """Relative to each tensor's largest element, with a floor for tensors that are all rounding noise."""
+    assert list(actual) == list(expected)
+    overall = max((tensor.abs().max().item() for tensor in expected.values() if tensor.numel()), default=0)
+    for name, tensor in expected.items():
+        largest = max(tensor.abs().max().item() if tensor.numel() else 0, 0.05 * overall)
+        tolerance = TOLERANCE[precision] * largest
+        torch.testing.assert_close(actual[name], tensor, rtol=0, atol=tolerance, msg=lambda m, n=name: f"{n}: {m}")
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_ours_ran(engine):
+    reducer = engine._training.window.reducer
+    assert reducer.buckets_reduced > 0 and reducer.kernels.native
+
+
+def from_all_ranks(value):
+    values = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the real collectives that carry floating-point data, and their elements."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = self.elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "c10d":
+            tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            if data := [tensor.numel() for tensor in tensors if tensor.is_floating_point()]:
+                self.calls += 1
+                self.elements += max(data)
+        return operator(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def native_collectives():
+    """The branch that NCCL takes, on gloo."""
+    uses_sends = Channel.uses_sends
+    Channel.uses_sends = lambda self, tensor: False
+    try:
+        yield
+    finally:
+        Channel.uses_sends = uses_sends

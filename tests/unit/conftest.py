@@ -1,0 +1,68 @@
+"""These tests run under the `deepspeed` launcher: every rank runs every test, in the same order."""
+
+import datetime
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import groups
+
+import harness
+from deepspeed_ext.runtime.launch import prepare_environment
+
+TORCH_LINEAR = torch.nn.functional.linear
+
+
+def pytest_configure(config):
+    if os.environ.get("RANK", "0") != "0":  # one rank shows progress; all report their failures
+        config.option.verbose = -2
+
+
+def pytest_report_teststatus(report):
+    if os.environ.get("RANK", "0") != "0" and not report.failed:
+        return report.outcome if report.when == "call" else "", "", ""
+
+
+def pytest_collection_modifyitems(config, items):
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    fits = [size in (mark.args if (mark := item.get_closest_marker("ranks")) else (2, 3)) for item in items]
+    config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
+    items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def process_group():
+    torch.set_num_threads(1)
+    if harness.DEVICE.type == "cpu":
+        get_accelerator().is_fp16_supported = lambda: True  # it is only slow
+    prepare_environment(port=0)
+    deepspeed.init_distributed(timeout=datetime.timedelta(seconds=harness.GROUP_TIMEOUT))
+
+
+@pytest.fixture(autouse=True)
+def isolation():
+    """DeepSpeed keeps process-wide state."""
+    before = {name: value for name, value in vars(groups).items() if name in ("mpu", "mesh_device") or name.isupper()}
+    yield
+    harness.destroy_engines()
+    torch.nn.functional.linear = TORCH_LINEAR
+    del before["_WORLD_GROUP"]
+    vars(groups).update(before)
+    dist.barrier()
+
+
+@pytest.fixture
+def shared_path():
+    """One temporary folder for all ranks."""
+    path = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(path)
+    yield Path(path[0])
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(path[0])
