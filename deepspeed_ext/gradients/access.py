@@ -54,14 +54,15 @@ class Gradients(GradientReader):
             return {name: tensor}
 
         request = self._request("set", choose, detail=lambda: self._fingerprint(value))
-        if not all(_are_close(request.details[0], other) for other in request.details):
+        everyone = self._wiring.agreement.channel
+        is_shared = all(slot.channel.size == everyone.size for slot in request.slots.values())  # experts are not
+        if is_shared and not all(_are_close(request.details[0], other) for other in request.details):
             norms = [f"{math.hypot(*fingerprint[::2]):.6g}" for fingerprint in request.details]
-            told = describe_ranks(self._wiring.agreement.channel, norms, lambda ranks, norm: f"{norm} on {ranks}")
-            if all(slot.channel is self._wiring.agreement.channel for slot in request.slots.values()):
-                raise RankMismatchError(
-                    f"grads.set({next(iter(request.params))!r}) was given different values on different ranks "
-                    f"(norm {told}). Pass the same whole gradient on every rank."
-                )
+            told = describe_ranks(everyone, norms, lambda ranks, norm: f"{norm} on {ranks}")
+            raise RankMismatchError(
+                f"grads.set({next(iter(request.params))!r}) was given different values on different ranks "
+                f"(norm {told}). Pass the same whole gradient on every rank."
+            )
         self._window.replace(dict.fromkeys(request.slots.values(), value))
 
     def _check_readable(self, call: str) -> None:

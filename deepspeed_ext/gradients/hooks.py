@@ -35,6 +35,7 @@ class GradHooks:
         self.local = self._hooks["local"]
         self.loss_scale = 1.0
         self.muted = False
+        self.is_running = False
         self.edited: set[Slot] = set()  # after the reduction
         self.error: Exception | None = None  # kept for later, since the other ranks need the bucket seen through
 
@@ -91,11 +92,14 @@ class GradHooks:
             return
         scale /= self.loss_scale
         grad = _unscaled(place, scale).view(-1)[: shape.numel()].view(shape)
+        self.is_running = True
         try:
             replacement = self._call(kind, slot, grad)
         except Exception as error:
             self.error = error
             return
+        finally:
+            self.is_running = False
         if replacement is not None:
             scaled = (replacement / scale).reshape(-1)
             place.copy_(torch.nn.functional.pad(scaled, (0, place.numel() - scaled.numel())).view(place.shape))

@@ -68,8 +68,12 @@ class Window:
         while self._autograd_hooks:
             self._autograd_hooks.pop().remove()
 
+    def has_failed(self) -> bool:
+        """A backward pass began and is no longer running, but never ended."""
+        return self.in_backward and not inside_autograd() and not self.hooks.is_running
+
     def check_usable(self, call: str) -> None:
-        if self.in_backward and inside_autograd():
+        if self.in_backward and not self.has_failed():
             raise WindowError(f"{call} cannot be called during backward. A gradient hook is handed its gradient.")
         if self.in_backward:
             raise WindowError(

@@ -47,6 +47,7 @@ class Recorder:
             return
         window, scale = self._window, self._window.storage.loss_scale()
         squares, total, largest, zeros, spoiled, pieces, weights = columns[self._own].T
+        zeros -= self._paddings
         with numpy.errstate(all="ignore"):
             if examination.is_finite:
                 shares = sum_of_squared_shares(window.synced_at, self._ranks)
@@ -82,6 +83,8 @@ class Recorder:
         self._shown = [i for i, slot in enumerate(own) if self._selected is None or id(slot.param) in self._selected]
         self._names = tuple(own[i].name for i in self._shown)
         self._numels = numpy.array([slot.numel for slot in own], dtype=numpy.float64)
+        is_padded = [slot.placement is None and not slot.replicated for slot in own]
+        self._paddings = numpy.array([slot.chunk * slot.channel.size - slot.numel for slot in own]) * is_padded
         self._ranks = numpy.array([slot.channel.size for slot in own], dtype=numpy.float64)
         self._noise = NoiseScale([_layer_of(slot.name) for slot in own])
         shown_layers = set(map(_layer_of, self._names))

@@ -146,8 +146,10 @@ def _host_group(channel: Channel) -> Any:
 
 def open_gloo_group(channel: Channel) -> Any:
     # Built directly, because `new_group` would need the ranks outside this group to call it too.
+    assert channel.group is not None
+    store = group_store(channel, f"hosts/{channel.group.group_name}")
     try:
-        return dist.ProcessGroupGloo(group_store(channel, "hosts"), channel.rank, channel.size, world_timeout())
+        return dist.ProcessGroupGloo(store, channel.rank, channel.size, world_timeout())
     except RuntimeError as error:
         raise DeepSpeedExtError(
             "The ranks' hosts cannot reach each other over gloo. Set GLOO_SOCKET_IFNAME to the network interface "

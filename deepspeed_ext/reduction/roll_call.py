@@ -4,7 +4,6 @@ It runs through the rendezvous store, not the process group: a collective that s
 withdrawn, while a roll call can fail and leave everything usable.
 """
 
-import functools
 import hashlib
 import json
 import os
@@ -20,12 +19,12 @@ from .timeouts import world_timeout
 
 DEFAULT_TIMEOUT = 120.0
 _PATIENCE = 0.5  # seconds between looks at whether an absent rank has gone on with training
+_roll_calls: dict[tuple[object, ...], "RollCall"] = {}
 
 
 def group_store(channel: Channel, purpose: str) -> dist.Store:
     """A part of the rendezvous store that only this channel's ranks use."""
-    assert channel.group is not None
-    members = hashlib.sha1(repr((channel.ranks, channel.group.group_name)).encode()).hexdigest()
+    members = hashlib.sha1(repr(channel.ranks).encode()).hexdigest()
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
     return dist.PrefixStore(f"deepspeed_ext/{restart}/{purpose}/{members}", dist.distributed_c10d._get_default_store())
 
@@ -40,9 +39,12 @@ class RollCall:
         self._should_post = True
 
     @staticmethod
-    @functools.cache
     def of(channel: Channel) -> "RollCall":
-        return RollCall(channel)
+        """One for all groups of the same ranks, so that any two calls can be told apart."""
+        key = (dist.group.WORLD, *channel.ranks)
+        if key not in _roll_calls:
+            _roll_calls[key] = RollCall(channel)
+        return _roll_calls[key]
 
     def user_code_follows(self) -> None:
         """Another rank may now make a call that this one skips, so it must hear of this rank's next meeting."""

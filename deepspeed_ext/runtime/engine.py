@@ -11,7 +11,7 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.utils import maybe_loss_for_backward
 
 from ..errors import ConfigError, UnsupportedError, WindowError
-from ..gradients.window import after_this_backward, inside_autograd
+from ..gradients.window import after_this_backward
 from ..log import announce, warn
 from ..settings import Settings, read_settings
 from .construction import Construction
@@ -88,7 +88,6 @@ class Engine(EngineApi, Construction):
             return loss
         if self.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not self._running_engine_backward:
-                training.window.check_usable("backward()")
                 self._begin_backward(training, loss)
             if self._scales_its_own_loss():
                 loss = loss.clone()  # the gradient is scaled, so the loss that is logged and returned is not
@@ -153,7 +152,7 @@ class Engine(EngineApi, Construction):
 
     @_on_our_path
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and not inside_autograd():
+        if torch.is_grad_enabled() and training.window.has_failed():
             training.window.check_usable("forward()")
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with _replaced(self, zero_optimization_partition_weights=lambda: False):

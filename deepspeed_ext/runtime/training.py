@@ -13,7 +13,7 @@ from ..gradients.access import Gradients
 from ..gradients.health import Examination, NonFinite, examine, trace_nonfinite
 from ..gradients.probe import Diversion
 from ..gradients.selection import Catalog
-from ..gradients.window import CALLER_FLAG, Window, inside_autograd
+from ..gradients.window import CALLER_FLAG, Window
 from ..log import announce, listing, logger, warn
 from ..monitor.recorder import Recorder
 from ..reduction.agreement import Agreement
@@ -74,8 +74,7 @@ class Training:
     def begin_backward(self, loss: torch.Tensor | None) -> None:
         engine, window = self.engine, self.window
         window.check_not_lent("backward()")
-        if not inside_autograd():
-            window.check_usable("backward()")
+        window.check_usable("backward()")
         if not window.is_open and (added := self.stage.make_slots()):
             window.add(added)
             self.catalog.refresh()
@@ -93,7 +92,7 @@ class Training:
         """Drop a complete window that no step has used; keep one that is still being accumulated."""
         if self.diversion is not None:
             self.diversion.window.close()
-        elif self.window.in_backward and not inside_autograd():
+        elif self.window.has_failed():
             warn("zero_grad() after a failed backward drops the whole accumulation window.")
             self.discard()
         elif self.examination is None and (self.is_complete or not self.window.is_open):
@@ -105,8 +104,8 @@ class Training:
     def discard(self) -> None:
         self.check_available("grads.discard()")
         self.window.check_not_lent("grads.discard()")
-        if inside_autograd():
-            raise WindowError("grads.discard() cannot be called during backward.")
+        if not self.window.has_failed():
+            self.window.check_usable("grads.discard()")
         self.wiring.agreement.insist("discard the window")
         self._close_window()
         if self.fetcher is not None:

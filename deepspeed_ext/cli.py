@@ -1,0 +1,50 @@
+"""The `deepspeed-ext` command."""
+
+import argparse
+import sys
+
+from . import __version__
+from .errors import DeepSpeedExtError
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Tools of deepspeed_ext.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    report = commands.add_parser("report", help="say which gradients vanish, explode or spike, and where NaN began")
+    report.add_argument("file", help="a file that the monitor wrote, such as grads.jsonl")
+    report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the global norm and the noise scale")
+    commands.add_parser("doctor", help="check the versions and the kernels")
+    options = parser.parse_args(arguments)
+    try:
+        return _doctor() if options.command == "doctor" else _report(options.file, options.plot)
+    except DeepSpeedExtError as error:
+        print(f"deepspeed-ext: {error}", file=sys.stderr)
+        return 1
+
+
+def _report(file: str, plot: str | None) -> int:
+    from .monitor.history import read_history
+    from .monitor.plot import draw
+    from .monitor.report import write_report
+
+    history = read_history(file)
+    print(write_report(history))
+    if plot is not None:
+        draw(history, plot)
+        print(f"\nThe plot is in {plot}")
+    return 0
+
+
+def _doctor() -> int:
+    from .doctor import checks
+
+    all_is_well = True
+    for subject, finding, is_well in checks():
+        print(f"{'ok' if is_well else 'FAIL':5}{subject:15}{finding}", flush=True)
+        all_is_well &= is_well
+    return 0 if all_is_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

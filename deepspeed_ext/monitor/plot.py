@@ -1,0 +1,78 @@
+"""Draws a monitor file: a heat map of norms by parameter and step, over the global norm and the noise scale."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy
+
+from ..errors import ArgumentError, UnsupportedError
+from .history import History
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_LABELS = 500, 1000, 40
+_ALARM = "#e5322d"
+
+
+def draw(history: History, path: str | os.PathLike[str]) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise UnsupportedError("--plot needs matplotlib: pip install matplotlib.") from error
+
+    figure = Figure(figsize=(11, 9), dpi=110, layout="constrained")
+    heat, norm, noise = figure.subplots(3, sharex=True, height_ratios=(5, 1, 1))
+    _draw_heat_map(figure, heat, history)
+    for axes, values, label in ((norm, history.global_norms, "global norm"), (noise, history.noise_scales, "noise scale\n(samples)")):
+        if (values > 0).any():
+            axes.semilogy(history.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1)
+        else:
+            axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", va="center", color="gray")
+            axes.set_yticks([])
+        axes.set_ylabel(label)
+        axes.grid(alpha=0.3)
+    if history.nonfinite:
+        first = next(iter(history.nonfinite))
+        for axes in (heat, norm, noise):
+            line = axes.axvline(first, color=_ALARM, lw=1, ls="--")
+        norm.legend([line], [f"first NaN or Inf, step {first}"], loc="best", fontsize="small")
+    noise.set_xlabel("step")
+    noise.xaxis.get_major_locator().set_params(integer=True)
+    try:
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"Cannot write the plot to {path}: {error}") from error
+
+
+def _draw_heat_map(figure: Any, axes: Any, history: History) -> None:
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+
+    # Cells that share a pixel show their largest, so that no spike is lost.
+    steps, count = history.steps, len(history.names)
+    columns = numpy.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
+    rows = numpy.arange(0, count, max(-(-count // _MOST_ROWS), 1))
+    cells = numpy.fmax.reduceat(numpy.fmax.reduceat(history.norms, columns, axis=0), rows, axis=1).T
+    positive = cells[cells > 0]
+    low, high = (numpy.percentile(positive, 0.1), positive.max()) if len(positive) else (1e-8, 1.0)
+    spacing = (steps[-1] - steps[0]) / (len(steps) - 1) if len(steps) > 1 else 1
+    edges = numpy.append(steps[columns], steps[-1] + spacing) - spacing / 2
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about empty data
+        mesh = axes.pcolormesh(
+            edges,
+            numpy.append(rows, count),
+            numpy.maximum(cells, low / 2),
+            norm=LogNorm(low, max(high, 10 * low)),
+            cmap=colormaps["viridis"].with_extremes(bad=_ALARM, under="black"),
+        )
+    figure.colorbar(mesh, ax=axes, extend="min", pad=0.01, label="gradient norm (red: not finite)")
+    labelled = numpy.unique(numpy.linspace(0, count - 1, min(count, _MOST_LABELS)).round().astype(int))
+    axes.set_yticks(labelled + 0.5, _shortened([history.names[row] for row in labelled]), fontsize=7)
+    axes.invert_yaxis()
+    axes.set_title("Gradient norm of each parameter")
+
+
+def _shortened(names: list[str]) -> list[str]:
+    prefix = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""
+    names = [name.removeprefix(prefix).removeprefix(".").removesuffix(".weight") for name in names]
+    return [(name if len(name) <= 48 else f"…{name[-47:]}").replace("$", r"\$") for name in names]

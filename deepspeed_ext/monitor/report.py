@@ -1,0 +1,119 @@
+"""Finds the parameters whose gradients vanish, explode or spike, and words the result."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from ..log import listing
+from .history import History
+
+DRIFT = 100  # between the medians of the first and the last tenth of the records
+OUT_OF_LINE = 1e4  # between a parameter's last tenth and the median parameter's
+SPIKE = 10  # above the medians of the records just before and just after
+_NEIGHBOURS = 10
+_SHOWN = 10
+
+Array = NDArray[numpy.float64]
+
+
+class Finding(NamedTuple):
+    severity: float
+    name: str
+    detail: str
+
+
+def write_report(history: History) -> str:
+    with warnings.catch_warnings(), numpy.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
+        vanishing, exploding = _drifts(history)
+        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(history)}
+    lines = _summary(history)
+    for title, findings in sections.items():
+        lines += ["", f"{title}: {len(findings) or 'none'}"]
+        shown = sorted(findings, key=lambda finding: -finding.severity)[:_SHOWN]
+        width = max((len(finding.name) for finding in shown), default=0)
+        lines += [f"  {finding.name:{width}}  {finding.detail}" for finding in shown]
+        if len(findings) > len(shown):
+            lines.append(f"  and {len(findings) - len(shown)} milder ones")
+    return "\n".join([*lines, "", _first_nonfinite(history)])
+
+
+def _summary(history: History) -> list[str]:
+    steps = history.steps
+    lines = [f"{len(steps)} records of {len(history.names)} parameters, steps {steps[0]} to {steps[-1]}"]
+    if history.unreadable_lines:
+        lines.append(f"Lines skipped because they were cut off or damaged: {history.unreadable_lines}")
+    if len(norms := history.global_norms[numpy.isfinite(history.global_norms)]):
+        lines.append(f"Global norm: {norms[0]:.3g} at first, {norms[-1]:.3g} at last, {norms.max():.3g} at most")
+    if len(scales := history.noise_scales[numpy.isfinite(history.noise_scales)]):
+        lines.append(f"Noise scale: {scales[-1]:.3g} samples; batches much larger than that gain little")
+    if history.overflows:
+        lines.append(f"Recorded updates that the fp16 loss scale skipped: {history.overflows}")
+    return lines
+
+
+def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
+    norms = history.norms
+    tenth = max(len(norms) // 10, 1)
+    # A gradient may start at zero for good reason, as LoRA's first factor does.
+    first = numpy.nanmedian(numpy.where(norms[:tenth] > 0, norms[:tenth], numpy.nan), axis=0)
+    last = numpy.array([_median_of_last(column, tenth) for column in norms.T])
+    typical = numpy.nanmedian(last[last > 0])
+    vanishing, exploding = [], []
+    for name, start, end in zip(history.names, first, last, strict=True):
+        change = f"{start:.3g} -> {end:.3g}"
+        contrast = f"{end:.3g}, against {typical:.3g} for the median parameter"
+        if end == 0:
+            vanishing.append(Finding(numpy.inf, name, change if start > 0 else "always zero: is it used?"))
+        elif start / end >= DRIFT:
+            vanishing.append(Finding(start / end, name, change))
+        elif end / start >= DRIFT:
+            exploding.append(Finding(end / start, name, change))
+        elif typical / end >= OUT_OF_LINE:
+            vanishing.append(Finding(typical / end, name, contrast))
+        elif end / typical >= OUT_OF_LINE:
+            exploding.append(Finding(end / typical, name, contrast))
+    return vanishing, exploding
+
+
+def _median_of_last(column: Array, count: int) -> float:
+    """Of finite values: a run that blew up ends in NaN."""
+    return float(numpy.median(column[numpy.isfinite(column)][-count:]))
+
+
+def _spikes(history: History) -> list[Finding]:
+    norms, count = history.norms, len(history.norms)
+    if count < 3:
+        return []
+    # Medians of blocks stand in for a sliding median, which would take far longer.
+    size = min(_NEIGHBOURS, max(count // 3, 1))
+    starts = [min(start, count - size) for start in range(0, count, size)]
+    blocks = numpy.stack([_middle(norms[start : start + size]) for start in starts])
+    around = numpy.full_like(blocks, numpy.nan)
+    around[1:] = blocks[:-1]
+    around[:-1] = numpy.fmax(around[:-1], blocks[1:])
+    usual = numpy.fmax(around, blocks if size > 2 else numpy.nan).repeat(size, axis=0)[:count]
+    ratios = numpy.where((usual > 0) & numpy.isfinite(norms), norms / usual, 0)
+    findings = []
+    for column in numpy.flatnonzero(ratios.max(axis=0, initial=0) >= SPIKE):
+        row, times = ratios[:, column].argmax(), (ratios[:, column] >= SPIKE).sum()
+        detail = f"{norms[row, column]:.3g} at step {history.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
+        detail += f" ({times} spikes in all)" if times > 1 else ""
+        findings.append(Finding(ratios[row, column], history.names[column], detail))
+    return findings
+
+
+def _middle(block: Array) -> Array:
+    """`nanmedian` down the columns, but quick."""
+    middle = numpy.maximum(numpy.isfinite(block).sum(axis=0) - 1, 0) // 2
+    return numpy.take_along_axis(numpy.sort(block, axis=0), middle[None], axis=0)[0]
+
+
+def _first_nonfinite(history: History) -> str:
+    if not history.nonfinite:
+        return "NaN or Inf: none"
+    step, records = next(iter(history.nonfinite.items()))
+    places = [f"{r.get('name')} (rank {r.get('rank')}, micro-step {r.get('micro_step')})" for r in records]
+    return f"NaN or Inf: first at step {step}, in {listing(places, most=3)}. Updates hit: {len(history.nonfinite)}."

@@ -1,0 +1,22 @@
+"""Tiny random Hugging Face models."""
+
+import torch
+import transformers
+
+from harness import DEVICE
+
+SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False))
+
+
+def qwen3_moe():
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    config = transformers.Qwen3MoeConfig(**SIZES, **experts, num_key_value_heads=2, initializer_range=0.2, use_cache=False)
+    return transformers.Qwen3MoeForCausalLM(config)
+
+
+def tokens(data):
+    return torch.randint(32, (2, 6), generator=data.generator()).to(DEVICE)

@@ -1,0 +1,120 @@
+"""Ranks that use different parameters get the single-process result, or all get an error that says why not."""
+
+import deepspeed
+import pytest
+import torch
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
+from harness import STAGES, Setup, assert_identical, assert_ours_ran, batch, micro_step, train, weights
+
+PATHS = {
+    "one expert each": lambda data: [data.rank % 2],
+    "opposite order": lambda data: [0, 1, 2][:: -1 if data.rank % 2 else 1],
+    "skipped on one rank": lambda data: [0, 2] if data.rank == 1 else [0, 1, 2],
+    "different number of times": lambda data: [1] * (data.rank + 1),
+    "changing": lambda data: [(data.rank + data.number * step) % 3 for step in range(1 + data.number % 3)],
+}
+
+
+class Router(nn.Module):
+    def __init__(self, path):
+        super().__init__()
+        self.path, self.experts = path, nn.ModuleList(nn.Linear(9, 9) for _ in range(3))
+
+    def forward(self, x, data):
+        for index in self.path(data):
+            x = torch.tanh(self.experts[index](x))
+        return x
+
+
+class Picker(nn.Module):
+    """One module that chooses among its own weights."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+        for index in range(3):
+            self.register_parameter(f"w{index}", nn.Parameter(torch.randn(9, 9) / 3))
+
+    def forward(self, x, data):
+        for index in self.path(data):
+            x = torch.tanh(x @ getattr(self, f"w{index}"))
+        return x
+
+
+class Routed(nn.Module):
+    def __init__(self, path, chooser=Router, leaf=False):
+        super().__init__()
+        self.before, self.moe, self.after = nn.Linear(9, 9), chooser(PATHS.get(path, path)), nn.Linear(9, 9)
+        if leaf:
+            deepspeed.utils.set_z3_leaf_modules(self, [Router])
+
+    def forward(self, data):
+        return self.after(self.moe(self.before(data.randn(2, 9)), data)).square().mean()
+
+
+def check_against_twin(setup, make_model):
+    engine, twin = setup.engine(make_model), setup.twin(make_model)
+    for number in range(3 * setup.gas):
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        twin.assert_grads(engine.grads.items())
+        engine.step()
+        if (number + 1) % setup.gas == 0:
+            twin.step()
+    twin.assert_weights(engine)
+    assert_ours_ran(engine)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "setup", [Setup(0, gas=2), Setup(1, gas=2), Setup(2), Setup(2, gas=2, offload=True, bucket=10**6)], ids=str
+)
+def test_stages_0_to_2(setup, path):
+    check_against_twin(setup, lambda: Routed(path))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("how", ["own weights", "leaf", "never partitioned"])
+def test_stage_3_when_the_ranks_gather_the_same(path, how):
+    setup = Setup(3, gas=2, offload=how == "leaf", persist_below=1000 if how == "never partitioned" else 10)
+    check_against_twin(setup, lambda: Routed(path, Picker if how == "own weights" else Router, leaf=how == "leaf"))
+
+
+@pytest.mark.parametrize("path", ["one expert each", "opposite order", "skipped on one rank"])
+@pytest.mark.parametrize("prefetch", [0, 10**6])
+@pytest.mark.parametrize("alike_at_first", [0, 3])
+def test_stage_3_raises_on_every_rank_before_any_weight_changes(path, prefetch, alike_at_first):
+    def make_model():
+        return Routed(lambda data: PATHS[path](data) if data.number == 99 else [0, 1, 2])
+
+    setup, zero = Setup(3), {"stage3_prefetch_bucket_size": prefetch, "stage3_max_reuse_distance": prefetch}
+    engine = train(setup.engine(make_model, zero=zero), alike_at_first)
+    before = weights(engine)
+    with pytest.raises(DeepSpeedExtError, match=r"module 'moe\.experts\.\d' \(inside Router 'moe'\).*set_z3_leaf_modules"):
+        micro_step(engine, 99)
+    engine.grads.discard()
+    assert_identical(weights(engine), before)
+    setup.twin(make_model).train(alike_at_first + 2).assert_weights(train(engine, 2, start=alike_at_first))
+
+
+def test_stage_3_takes_a_path_that_changes_alike_on_all_ranks():
+    check_against_twin(Setup(3), lambda: Routed(lambda data: [data.number % 3, 1, data.number // 2 % 3]))
+
+
+@pytest.mark.parametrize("stage", STAGES[2:])
+def test_an_unused_parameter_holds_no_bucket_back(stage):
+    def make_model():
+        model = nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(12)))
+        model[-1].unused = nn.Parameter(torch.ones(20))
+        return model
+
+    engine, held = Setup(stage, bucket=200).engine(make_model), []
+    slots = engine._training.window.slots
+    for layer in engine.module:
+        layer.weight.register_post_accumulate_grad_hook(
+            lambda _: held.append(sum(slot.param.grad is not None or slot.local is not None for slot in slots))
+        )
+    engine.backward(engine(batch(0).randn(2, 10)).sum())
+    assert len(held) == 12 and max(held) == 2

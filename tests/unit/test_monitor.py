@@ -1,0 +1,140 @@
+import csv
+import json
+import math
+import statistics
+
+import pytest
+import torch
+import torch.distributed as dist
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
+from harness import (
+    DEVICE,
+    EACH_STORAGE,
+    STAGES,
+    Setup,
+    Traffic,
+    assert_identical,
+    batch,
+    native_collectives,
+    rank,
+    train,
+    weights,
+)
+
+
+def monitored(setup, path, **settings):
+    return setup.engine(ext={"monitor": {"path": str(path), **settings}})
+
+
+def records_in(path):
+    dist.barrier()
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+def test_records_hold_the_statistics_before_clipping(setup, shared_path):
+    setup, path, expected = setup.but(gas=2, clip=0.01), shared_path / "new" / "grads.jsonl", []
+    engine = monitored(setup, path, every=2)
+    engine.register_step_hook(lambda engine: expected.append((engine.grads.stats(), weights(engine))))
+    train(engine, 4)
+    records = records_in(path)
+    assert [(record["version"], record["step"]) for record in records] == [(1, 2), (1, 4)]
+    for record, (stats, values) in zip(records, expected[1::2], strict=True):
+        for column, field in enumerate(["norm", "max_abs", "mean", "zero_fraction", "nonfinite_count"]):
+            assert record[field] == pytest.approx({name: row[column] for name, row in stats.items()}, rel=1e-6, abs=1e-9)
+        ratios = {name: row.norm / values[name].norm().item() for name, row in stats.items()}
+        assert record["grad_to_weight"] == pytest.approx(ratios, rel=1e-5)
+        assert record["global_norm"] == pytest.approx(math.hypot(*(row.norm for row in stats.values())))
+        assert record["nonfinite"] == []
+    assert_identical(weights(engine), weights(train(setup.engine(), 4)))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_record_costs_one_collective(stage, shared_path):
+    counts = []
+    for engine in (Setup(stage).engine(), monitored(Setup(stage), shared_path / "grads.jsonl")):
+        with native_collectives(), Traffic() as traffic:
+            train(engine, 1)
+        counts.append(traffic.calls)
+    assert counts[1] == counts[0] + 1
+
+
+def test_select_nan_out_of_turn_and_resuming_after_a_cut_line(shared_path):
+    path = shared_path / "grads.jsonl"
+    engine = train(monitored(Setup(3), path, every=2, select="blocks.0.up.*"), 2)
+    engine.backward(engine(batch(0)) * (math.nan if rank() == 1 else 1))
+    engine.step()
+    first, spoiled = records_in(path)
+    assert list(first["norm"]) == ["blocks.0.up.weight", "blocks.0.up.bias"]
+    assert list(first["layer_noise_scale"]) == ["blocks.0.up"]
+    assert (spoiled["step"], spoiled["global_norm"], spoiled["norm"]["blocks.0.up.bias"]) == (3, None, None)
+    assert {"name": "gain", "rank": 1, "micro_step": 0} in spoiled["nonfinite"]
+    assert spoiled["nonfinite_count"]["blocks.0.up.bias"] == 13
+
+    engine.save_checkpoint(shared_path)
+    if rank() == 0:
+        path.write_text(path.read_text()[:-40])
+    resumed = monitored(Setup(3), path)
+    resumed.load_checkpoint(shared_path)
+    train(resumed, 1)
+    dist.barrier()
+    lines = path.read_text().splitlines()
+    assert [json.loads(lines[i])["step"] for i in (0, 2)] == [2, 4] and len(lines) == 3
+
+
+@pytest.mark.parametrize("path", ["/dev/full", "/dev/null/grads.jsonl"])
+def test_a_file_that_cannot_be_written_warns_once(path, recwarn):
+    Setup(2).twin().train(3).assert_weights(train(monitored(Setup(2), path), 3))
+    assert sum("monitor cannot write" in str(warning.message) for warning in recwarn) == (rank() == 0)
+
+
+def test_a_selection_that_matches_nothing_is_named_at_start(shared_path):
+    with pytest.raises(DeepSpeedExtError, match=r"deepspeed_ext\.monitor\.select.*matches no parameter"):
+        monitored(Setup(0), shared_path / "grads.jsonl", select="*.v_proj.*")
+
+
+def test_deepspeeds_monitors_get_the_same_figures(shared_path):
+    outputs = {name: {"enabled": True, "output_path": str(shared_path), "job_name": name} for name in ("tensorboard", "csv_monitor")}
+    path = shared_path / "grads.jsonl"
+    train(Setup(3).engine(ext={"monitor": {"path": str(path)}}, **outputs), 3)
+    expected = [record["norm"]["embed.weight"] for record in records_in(path)]
+    events = EventAccumulator(str(shared_path / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("grads/norm/embed.weight")] == pytest.approx(expected)
+    assert [event.step for event in events.Scalars("grads/global_norm")] == [
+        event.step for event in events.Scalars("Train/Samples/lr")
+    ]
+    with (shared_path / "csv_monitor" / "grads_norm_embed.weight.csv").open() as file:
+        assert [float(value) for _, value in list(csv.reader(file))[1:]] == pytest.approx(expected)
+
+
+class KnownNoise(nn.Module):
+    """Each sample's gradient is 1 in every element, plus noise of variance 4 for `calm` and 36 for `noisy`."""
+
+    def __init__(self):
+        super().__init__()
+        self.calm, self.noisy = nn.Linear(400, 1, bias=False), nn.Linear(400, 1, bias=False)
+
+    def forward(self, data):
+        noise = data.randn(2, 2, 400)
+        return (self.calm(1 + 2 * noise[0]) + self.noisy(1 + 6 * noise[1])).mean()
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(1, gas=3), Setup(2, gas=3), Setup(3, gas=2, sync="step")], ids=str)
+def test_noise_scale_on_a_problem_whose_value_is_known(setup, shared_path):
+    path = shared_path / "grads.jsonl"
+    train(setup.engine(KnownNoise, ext={"monitor": {"path": str(path)}}), 60)
+    records = records_in(path)[30:]
+    assert statistics.mean(record["noise_scale"] for record in records) == pytest.approx(20, rel=0.1)
+    for layer, value in {"calm": 4, "noisy": 36}.items():
+        assert statistics.mean(record["layer_noise_scale"][layer] for record in records) == pytest.approx(value, rel=0.15)
+
+
+def test_the_loss_scale_does_not_enter_the_noise_scale(shared_path):
+    scales = []
+    for precision in ("fp32", "fp16"):
+        train(monitored(Setup(2, precision, gas=4), path := shared_path / precision), 3)
+        scales.append(records_in(path)[-1]["noise_scale"])
+    assert scales[0] == pytest.approx(scales[1], rel=0.05) and torch.tensor(scales, device=DEVICE).gt(0).all()

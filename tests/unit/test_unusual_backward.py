@@ -1,0 +1,202 @@
+"""Models and backward passes that plain PyTorch accepts."""
+
+import functools
+
+import deepspeed
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, train
+
+
+class Model(nn.Module):
+    """`parts` are its modules and parameters, and `run(self, data)` its forward."""
+
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, data):
+        return self.run(self, data).square().mean()
+
+
+def twice_in_reentrant_checkpoints():
+    def run(self, data):
+        x = checkpoint(self.block, self.first(data.randn(2, 7)), use_reentrant=True)
+        return checkpoint(self.block, x, use_reentrant=True)
+
+    return Model(run, first=nn.Linear(7, 7), block=Block(7))
+
+
+def frozen_inside_checkpoints():
+    def run(self, data):
+        x = self.first(data.randn(2, 7))
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    blocks = nn.ModuleList(Block(7).requires_grad_(False) for _ in range(2))
+    blocks[1].up.requires_grad_(True)
+    return Model(run, first=nn.Linear(7, 7), blocks=blocks)
+
+
+def strided_parameters():
+    def run(self, data):
+        return self.pointwise(self.conv(data.randn(2, 3, 5, 5))).flatten(1) @ self.transposed
+
+    convs = {"conv": nn.Conv2d(3, 4, 3), "pointwise": nn.Conv2d(4, 2, 1)}
+    return Model(run, transposed=nn.Parameter(torch.randn(5, 18).t()), **convs).to(memory_format=torch.channels_last)
+
+
+def sparse_embedding_on_one_rank():
+    def run(self, data):
+        tokens = torch.tensor([1, 4 + data.number % 3, 1], device=DEVICE)
+        return self.out(self.embed(tokens) if data.rank == 0 else data.randn(3, 5))
+
+    return Model(run, embed=nn.Embedding(9, 5, sparse=True), out=nn.Linear(5, 3))
+
+
+def leaf_whose_input_needs_no_gradient():
+    model = Model(lambda self, data: self.out(self.block(data.randn(2, 7))), block=Block(7), out=nn.Linear(7, 3))
+    deepspeed.utils.set_z3_leaf_modules(model, [Block])
+    return model
+
+
+def weights_used_by_another_module():
+    def run(self, data):
+        x = torch.relu_(self.first(data.randn(2, 4, 8)))
+        return self.attention(x, x, x)[0] @ self.first.weight * self.gain.weight
+
+    parts = {"attention": nn.MultiheadAttention(8, 2, batch_first=True), "gain": nn.LayerNorm(8, bias=False)}
+    return Model(run, first=nn.Linear(8, 8), **parts)
+
+
+def gradients_that_share_memory():
+    def run(self, data):
+        return (self.a.view(12) + self.b.view(12)) * data.randn(12)
+
+    return Model(run, a=nn.Parameter(torch.randn(3, 4)), b=nn.Parameter(torch.randn(4, 3)))
+
+
+class ReturnsItsBias(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.t(), self.bias
+
+
+def returned_parameter():
+    return Model(lambda self, data: torch.mul(*self.layer(data.randn(2, 4))), layer=ReturnsItsBias(4, 12))
+
+
+MODELS = [
+    twice_in_reentrant_checkpoints,
+    frozen_inside_checkpoints,
+    strided_parameters,
+    sparse_embedding_on_one_rank,
+    leaf_whose_input_needs_no_gradient,
+    weights_used_by_another_module,
+    gradients_that_share_memory,
+    returned_parameter,
+]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("make_model", MODELS)
+def test_training_matches_the_twin(stage, make_model):
+    is_rank_dependent = make_model is sparse_embedding_on_one_rank
+    setup = Setup(stage, gas=2, clip=1.0, persist_below=100 if is_rank_dependent else 0)
+    zero = {"stage3_max_reuse_distance": 0}
+    setup.twin(make_model).train(3).assert_weights(train(setup.engine(make_model, zero=zero), 3))
+
+
+def test_stage_0_keeps_the_memory_format():
+    setup, fused = Setup(0), functools.partial(torch.optim.Adam, lr=1e-2, eps=1e-2, fused=True)
+    engine = train(setup.engine(strided_parameters, fused), 2)
+    assert engine.module.conv.weight.is_contiguous(memory_format=torch.channels_last)
+    setup.twin(strided_parameters, functools.partial(fused, fused=False)).train(2).assert_weights(engine)
+
+
+def test_sparse_adam_gets_sparse_gradients():
+    def make_model():
+        return Model(lambda self, data: self.embed(torch.tensor([data.rank], device=DEVICE)), embed=nn.Embedding(9, 5, sparse=True))
+
+    engine = Setup(0, clip=1.0).engine(make_model, lambda params: torch.optim.SparseAdam(list(params)))
+    before = engine.module.embed.weight.clone()
+    moved = (train(engine, 2).module.embed.weight != before).any(dim=1)
+    assert moved.tolist() == [row < torch.distributed.get_world_size() for row in range(9)]
+
+
+def test_float64_on_stage_0():
+    def make_model():
+        return Model(lambda self, data: self.layer(data.randn(2, 4).to(self.layer.bias.dtype)), layer=nn.Linear(4, 3))
+
+    setup = Setup(0, gas=2)
+    setup.twin(make_model).train(2).assert_weights(train(setup.engine(lambda: make_model().double(), ext={"kernels": None}), 2))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("direct", [False, True])
+def test_retain_graph_and_a_second_backward(stage, direct):
+    setup = Setup(stage, persist_below=0)
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(3):
+        loss = engine(batch(number))
+        backward = torch.Tensor.backward if direct else engine.backward
+        backward(loss, retain_graph=True)
+        backward(loss * 2)
+        twin.backward(number, divisor=1 / 3)
+        twin.assert_grads(engine.grads.items())
+        engine.step()
+        twin.step()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_forwards_and_one_backward(stage):
+    setup = Setup(stage, persist_below=0)
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(0, 6, 2):
+        engine.backward(engine(batch(number)) + engine(batch(number + 1)))
+        engine.step()
+        twin.backward(number)
+        twin.backward(number + 1)
+        twin.step()
+    twin.assert_weights(engine)
+
+
+def with_gradient_penalty(model, data):
+    x = data.randn(2, 5, 7).requires_grad_()
+    loss = model(data, x)
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    return loss + 30 * slope.square().sum()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_autograd_grad_through_the_engine_and_a_gradient_penalty(stage):
+    setup = Setup(stage, gas=2, persist_below=0)
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(4):
+        x = batch(50).randn(2, 5, 7).requires_grad_()
+        slopes = [{"x": torch.autograd.grad(model(batch(50), x), x)[0]} for model in (engine, twin.model)]
+        assert_close(*slopes)
+        engine.backward(with_gradient_penalty(engine, batch(number)))
+        twin.backward(number, loss_of=with_gradient_penalty)
+        twin.assert_grads(engine.grads.items())
+        assert stage < 3 or not any(param.numel() for param in engine.parameters())
+        engine.step()
+        if number % 2:
+            twin.step()
+    twin.assert_weights(engine)
+
+
+def test_stage_3_holds_few_modules_at_a_time():
+    zero = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    for reentrant in (None, True, False):
+        engine, whole = Setup(3, persist_below=0).engine(functools.partial(Net, reentrant), zero=zero), []
+        for param in engine.module.blocks.parameters():
+            param.register_hook(lambda _, e=engine, w=whole: w.append(sum(p.numel() > 0 for p in e.module.blocks.parameters())))
+        train(engine, 3)
+        assert max(whole) == 2, rank()
