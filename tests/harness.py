@@ -147,7 +147,9 @@ class Setup:
                 model.load_state_dict(seeded(make_model).state_dict())
         else:
             model = seeded(make_model)
-        return initialize(stock, model=model, optimizer=make_optimizer and make_optimizer(model.parameters()), config=config)
+        return initialize(
+            stock, model=model, optimizer=make_optimizer and make_optimizer(model.parameters()), config=config
+        )
 
     def twin(self, make_model=Net, make_optimizer=sgd):
         return Twin(self, seeded(make_model), make_optimizer)

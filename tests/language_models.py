@@ -14,7 +14,9 @@ def llama():
 
 def qwen3_moe():
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
-    config = transformers.Qwen3MoeConfig(**SIZES, **experts, num_key_value_heads=2, initializer_range=0.2, use_cache=False)
+    config = transformers.Qwen3MoeConfig(
+        **SIZES, **experts, num_key_value_heads=2, initializer_range=0.2, use_cache=False
+    )
     return transformers.Qwen3MoeForCausalLM(config)
 
 

@@ -80,5 +80,6 @@ class Gradients(GradientReader):
 def _are_close(first: list[float], second: list[float]) -> bool:
     tolerance = 1e-4 * max(filter(math.isfinite, first), default=0.0)
     return all(
-        abs(a - b) <= tolerance or not (math.isfinite(a) or math.isfinite(b)) for a, b in zip(first, second, strict=True)
+        abs(a - b) <= tolerance or not (math.isfinite(a) or math.isfinite(b))
+        for a, b in zip(first, second, strict=True)
     )

@@ -248,7 +248,10 @@ class GradientReader:
             slots = [request.slots[name] for name in batch if name in request.slots]
             wholes = self._gather(slots, unsynced, reader_among)
             for name, param in batch.items():
-                yield name, wholes.pop(request.slots[name], None) if name in request.slots else self._without_slot(param)
+                yield (
+                    name,
+                    wholes.pop(request.slots[name], None) if name in request.slots else self._without_slot(param),
+                )
 
     def _batches(self, request: Request) -> Iterator[Named]:
         batch: Named = {}
@@ -270,14 +273,20 @@ class GradientReader:
         kernels = self._window.reducer.kernels
         if not unsynced and all(slot.replicated for slot in slots):
             copies = [torch.empty(slot.shape, dtype=torch.float32, device=device) for slot in slots]
-            stores = [slot.store if slot.filled else copy.new_zeros(slot.shape) for slot, copy in zip(slots, copies, strict=True)]
+            stores = [
+                slot.store if slot.filled else copy.new_zeros(slot.shape)
+                for slot, copy in zip(slots, copies, strict=True)
+            ]
             kernels.transfer(stores, copies, scale, False, None)
             return dict(zip(slots, copies, strict=True))
         started = []
         for bucket in gather_buckets(slots, self._batch_size, device):
             ranks = bucket.channel.ranks
             if (reader := reader_among(ranks)) is None or reader in ranks:
-                parts, flat = self._parts(bucket, unsynced), torch.empty(bucket.numel, dtype=torch.float32, device=device)
+                parts, flat = (
+                    self._parts(bucket, unsynced),
+                    torch.empty(bucket.numel, dtype=torch.float32, device=device),
+                )
                 only_to = None if reader is None else ranks.index(reader)
                 started.append((bucket, start_gather(bucket, parts, flat, kernels, scale, only_to)))
         return {slot: whole for bucket, finish in started for slot, whole in zip(bucket.slots, finish(), strict=True)}

@@ -33,7 +33,10 @@ def _report(trainer: Any, record: Record) -> None:
     state.global_step += 1  # Trainer counts this update only afterwards
     try:
         for callback in trainer.callback_handler.callbacks:
-            if not isinstance(callback, PrinterCallback | ProgressCallback) and "Notebook" not in type(callback).__name__:
+            if (
+                not isinstance(callback, PrinterCallback | ProgressCallback)
+                and "Notebook" not in type(callback).__name__
+            ):
                 callback.on_log(trainer.args, state, trainer.control, logs=dict(figures), model=trainer.model)
     finally:
         state.global_step -= 1

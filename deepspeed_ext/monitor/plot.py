@@ -22,9 +22,14 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
     figure = Figure(figsize=(11, 9), dpi=110, layout="constrained")
     heat, norm, noise = figure.subplots(3, sharex=True, height_ratios=(5, 1, 1))
     _draw_heat_map(figure, heat, history)
-    for axes, values, label in ((norm, history.global_norms, "global norm"), (noise, history.noise_scales, "noise scale\n(samples)")):
+    for axes, values, label in (
+        (norm, history.global_norms, "global norm"),
+        (noise, history.noise_scales, "noise scale\n(samples)"),
+    ):
         if (values > 0).any():
-            axes.semilogy(history.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1)
+            axes.semilogy(
+                history.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1
+            )
         else:
             axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", va="center", color="gray")
             axes.set_yticks([])

@@ -108,7 +108,10 @@ class Recorder:
             pieces *= table.new_tensor([(window.wiring.predivide / slot.divisor) ** 2 for slot in slots])
         wanted = [self._selected is None or id(slot.param) in self._selected for slot in slots]
         nothing = torch.empty(0, device=table.device)
-        parts = [window.storage.own_weights(slot) if is_wanted else nothing for slot, is_wanted in zip(slots, wanted, strict=True)]
+        parts = [
+            window.storage.own_weights(slot) if is_wanted else nothing
+            for slot, is_wanted in zip(slots, wanted, strict=True)
+        ]
         weights = measure(parts, window.wiring, detailed=False)
         return combine(slots, torch.cat([table, pieces[:, None], weights], dim=1)).numpy()
 

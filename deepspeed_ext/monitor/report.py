@@ -99,7 +99,9 @@ def _spikes(history: History) -> list[Finding]:
     findings = []
     for column in numpy.flatnonzero(ratios.max(axis=0, initial=0) >= SPIKE):
         row, times = ratios[:, column].argmax(), (ratios[:, column] >= SPIKE).sum()
-        detail = f"{norms[row, column]:.3g} at step {history.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
+        detail = (
+            f"{norms[row, column]:.3g} at step {history.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
+        )
         detail += f" ({times} spikes in all)" if times > 1 else ""
         findings.append(Finding(ratios[row, column], history.names[column], detail))
     return findings

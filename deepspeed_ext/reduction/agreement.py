@@ -14,15 +14,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..errors import DeepSpeedExtError, RankMismatchError
 from ..log import rank_listing
-from .channel import Channel
-from .roll_call import RollCall, group_store
+from .channel import MEETING_TAG, Channel
+from .roll_call import RollCall
 from .timeouts import world_timeout
 
-_TAG = 1 << 23
 _WORD = 64
 _WORD_MASK = (1 << _WORD) - 1
 _TICKET_BYTES = 5 * _WORD // 8
@@ -35,7 +33,7 @@ class Agreement:
         self.roll_call = RollCall.of(channel)
         self.mismatches = 0
         self._timeout = world_timeout()
-        self._hosts = _host_group(channel) if channel.size > 1 else None
+        self._hosts = channel.hosts if channel.size > 1 else None
         self._trail: list[str] = []
         self._advice = ""
 
@@ -87,7 +85,8 @@ class Agreement:
         starts = [0, *itertools.accumulate(packed >> _WORD * i & _WORD_MASK for i in range(size))]
         joined = self._union(int.from_bytes(own, "little") << 8 * starts[rank], starts[-1], "compare notes")
         text = joined.to_bytes(starts[-1], "little")
-        return [json.loads(text[start:stop]) for start, stop in itertools.pairwise(starts)]
+        # Only the peers of torch's fake backend say nothing.
+        return [json.loads(text[start:stop] or own) for start, stop in itertools.pairwise(starts)]
 
     def _union(self, bits: int, length: int, action: str) -> int:
         """Bitwise or over all ranks, in log2(size) exchanges with ranks ever further away."""
@@ -97,8 +96,10 @@ class Agreement:
             outbox, inbox = bytearray(bits.to_bytes(length, "little")), bytearray(length)
             source = (rank - distance) % size
             try:
-                receive = self._hosts.recv([torch.frombuffer(inbox, dtype=torch.uint8)], source, _TAG)
-                send = self._hosts.send([torch.frombuffer(outbox, dtype=torch.uint8)], (rank + distance) % size, _TAG)
+                receive = self._hosts.recv([torch.frombuffer(inbox, dtype=torch.uint8)], source, MEETING_TAG)
+                send = self._hosts.send(
+                    [torch.frombuffer(outbox, dtype=torch.uint8)], (rank + distance) % size, MEETING_TAG
+                )
                 receive.wait(self._timeout)
                 send.wait(self._timeout)
             except RuntimeError as error:
@@ -135,23 +136,3 @@ def _fingerprint(data: bytes) -> int:
 
 def _differs(fingerprints: int) -> bool:
     return bool(fingerprints & fingerprints >> _WORD & _WORD_MASK)
-
-
-def _host_group(channel: Channel) -> Any:
-    """A group over the same ranks that carries CPU tensors."""
-    if "cpu:" in dist.get_backend_config(channel.group):
-        return channel.group
-    return open_gloo_group(channel)
-
-
-def open_gloo_group(channel: Channel) -> Any:
-    # Built directly, because `new_group` would need the ranks outside this group to call it too.
-    assert channel.group is not None
-    store = group_store(channel, f"hosts/{channel.group.group_name}")
-    try:
-        return dist.ProcessGroupGloo(store, channel.rank, channel.size, world_timeout())
-    except RuntimeError as error:
-        raise DeepSpeedExtError(
-            "The ranks' hosts cannot reach each other over gloo. Set GLOO_SOCKET_IFNAME to the network interface "
-            "that connects them."
-        ) from error

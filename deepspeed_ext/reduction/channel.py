@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from .hosts import connect_hosts
+
 Wait = Callable[[], None]
 
-_FIRST_TAG = 1 << 24  # far from the tags that programs choose
-_TAGS = 1 << 20
+MEETING_TAG = 0
+_DATA_TAGS = 1 << 20
+
+
+def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)  # renamed in torch 2.13
+
+
+def _all_gather(*args: Any, **kwargs: Any) -> Any:
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
 class Run(NamedTuple):
@@ -40,6 +50,12 @@ class Channel:
         """One per group, because exchanges are told apart by their number."""
         return Channel(group)
 
+    @functools.cached_property
+    def hosts(self) -> dist.ProcessGroup:
+        """The first use connects, so all ranks must come to it."""
+        assert self.group is not None
+        return connect_hosts(self.group)
+
     def uses_sends(self, tensor: torch.Tensor) -> bool:
         return self.prefers_sends and tensor.is_cpu
 
@@ -50,7 +66,7 @@ class Channel:
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return _waiter([dist.reduce_scatter_tensor(self.own_row(flat), flat, group=self.group, async_op=True)])
+            return _waiter([_reduce_scatter(self.own_row(flat), flat, group=self.group, async_op=True)])
         return _waiter(
             [dist.reduce(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
@@ -62,7 +78,7 @@ class Channel:
         if self.uses_sends(flat):
             return self._share_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return _waiter([dist.all_gather_into_tensor(flat, self.own_row(flat), group=self.group, async_op=True)])
+            return _waiter([_all_gather(flat, self.own_row(flat), group=self.group, async_op=True)])
         return _waiter(
             [dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
@@ -98,13 +114,13 @@ class Channel:
 
     def _next_tag(self) -> int:
         self._exchanges += 1
-        return _FIRST_TAG + self._exchanges % _TAGS
+        return MEETING_TAG + 1 + self._exchanges % _DATA_TAGS
 
     def _send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return dist.isend(tensor, group=self.group, group_dst=peer, tag=tag)
+        return dist.isend(tensor, group=self.hosts, group_dst=peer, tag=tag)
 
     def _receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return dist.irecv(tensor, group=self.group, group_src=peer, tag=tag)
+        return dist.irecv(tensor, group=self.hosts, group_src=peer, tag=tag)
 
     def _reduce_by_sends(self, flat: torch.Tensor, runs: Sequence[Run], scratch: Callable[[int], torch.Tensor]) -> Wait:
         tag = self._next_tag()

@@ -4,9 +4,7 @@ It runs through the rendezvous store, not the process group: a collective that s
 withdrawn, while a roll call can fail and leave everything usable.
 """
 
-import hashlib
 import json
-import os
 import time
 from typing import Any
 
@@ -15,6 +13,7 @@ import torch.distributed as dist
 from ..errors import RankMismatchError
 from ..log import rank_listing
 from .channel import Channel
+from .hosts import group_store
 from .timeouts import world_timeout
 
 DEFAULT_TIMEOUT = 120.0
@@ -22,17 +21,10 @@ _PATIENCE = 0.5  # seconds between looks at whether an absent rank has gone on w
 _roll_calls: dict[tuple[object, ...], "RollCall"] = {}
 
 
-def group_store(channel: Channel, purpose: str) -> dist.Store:
-    """A part of the rendezvous store that only this channel's ranks use."""
-    members = hashlib.sha1(repr(channel.ranks).encode()).hexdigest()
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives its workers
-    return dist.PrefixStore(f"deepspeed_ext/{restart}/{purpose}/{members}", dist.distributed_c10d._get_default_store())
-
-
 class RollCall:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._store: Any = group_store(channel, "calls") if channel.size > 1 else None
+        self._store: Any = group_store(channel.ranks, "calls") if channel.size > 1 else None
         self._number = 0
         self._oldest_kept = 0
         self._meetings = 0

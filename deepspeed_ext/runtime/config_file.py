@@ -31,7 +31,9 @@ KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OTHERS, BLOCK]
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_AUTO_IS_A_VALUE = re.compile(rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$")
+_AUTO_IS_A_VALUE = re.compile(
+    rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$"
+)
 
 
 def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool) -> dict[str, Any]:

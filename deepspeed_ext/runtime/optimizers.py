@@ -210,7 +210,9 @@ class Stage3Optimizer(_PartitionedWrapper, DeepSpeedZeroOptimizer_Stage3):
             return
         super().unscale_and_clip_grads(sub_group_id, total_norm)
         grad = self.fp32_partitioned_groups_flat[sub_group_id].grad
-        if not self.offload_optimizer and grad.dtype == self._grad_accumulation_dtype(self.fp16_groups[sub_group_id][0]):
+        if not self.offload_optimizer and grad.dtype == self._grad_accumulation_dtype(
+            self.fp16_groups[sub_group_id][0]
+        ):
             self._clipped_in_place.append((grad, self._combined_grad_scale(total_norm)))
 
     def _get_fp32_grad_state_partition(self, param: Any, release_swap_buffers: bool) -> Any:

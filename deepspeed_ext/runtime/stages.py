@@ -127,7 +127,9 @@ class Stage1And2(_Partitioned):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        check_attributes(self.optimizer, "round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload")
+        check_attributes(
+            self.optimizer, "round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload"
+        )
         self.shows_local = not self.optimizer.partition_gradients
         self._fragments: list[Any] = []  # per group, the list of views that DeepSpeed's step and safe_* read
         self._is_allocated = False

@@ -19,8 +19,8 @@ from ..reduction.timeouts import inherit_world_timeout
 from ..settings import Settings
 from .stages import Stage
 
-# On a CPU, a bucket that stays in the cache from flatten to unflatten beats fewer messages.
-_LARGEST_CPU_BUCKET = 1 << 21
+# On a CPU the reducer keeps its buffers, and DeepSpeed's default bucket would make them as large as most models.
+_LARGEST_CPU_BUCKET = 1 << 24
 
 
 def make_wiring(engine: Any, stage: Stage, settings: Settings) -> Wiring:

@@ -105,7 +105,9 @@ def test_local_accumulation_honours_grad_accum_dtype(stage, in_fp32):
     setup = Setup(stage, "bf16", gas=16, sync="step", fp32_accumulation=in_fp32)
     engine = setup.engine(lambda: torch.nn.Linear(1, 12, bias=False), communication_data_type="fp32")
     for size in [256] + [1] * 8:  # in bf16, 256 + 1 is 256
-        engine.backward(engine(torch.full((1, 1), size, dtype=torch.bfloat16, device=engine.device)).sum(), scale_wrt_gas=False)
+        engine.backward(
+            engine(torch.full((1, 1), size, dtype=torch.bfloat16, device=engine.device)).sum(), scale_wrt_gas=False
+        )
     assert engine.grads.full("weight").flatten().tolist() == pytest.approx([264 if in_fp32 else 256] * 12)
 
 

@@ -92,7 +92,9 @@ def test_stage_3_raises_on_every_rank_before_any_weight_changes(path, prefetch, 
     setup, zero = Setup(3), {"stage3_prefetch_bucket_size": prefetch, "stage3_max_reuse_distance": prefetch}
     engine = train(setup.engine(make_model, zero=zero), alike_at_first)
     before = weights(engine)
-    with pytest.raises(DeepSpeedExtError, match=r"module 'moe\.experts\.\d' \(inside Router 'moe'\).*set_z3_leaf_modules"):
+    with pytest.raises(
+        DeepSpeedExtError, match=r"module 'moe\.experts\.\d' \(inside Router 'moe'\).*set_z3_leaf_modules"
+    ):
         micro_step(engine, 99)
     engine.grads.discard()
     assert_identical(weights(engine), before)

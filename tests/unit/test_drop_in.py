@@ -60,7 +60,9 @@ def test_bitwise_equal_to_stock_in_fp32(setup, gas):
 
 
 # On stage 0 DeepSpeed's fp16 update is wrong, and its fp32 clipping fails on a scalar; the twin covers those.
-@pytest.mark.parametrize("setup", [setup for setup in EVERY_LAYOUT if setup.stage or setup.precision == "bf16"], ids=str)
+@pytest.mark.parametrize(
+    "setup", [setup for setup in EVERY_LAYOUT if setup.stage or setup.precision == "bf16"], ids=str
+)
 def test_within_rounding_of_stock_with_clipping(setup):
     setup = setup.but(gas=2, clip=0.3)
     stock, ours = train(setup.engine(stock=True), 2), train(setup.engine(), 2)
@@ -147,7 +149,9 @@ def test_safe_access_to_weights_and_optimizer_state(stage):
         if stage < 3 or 91 % torch.distributed.get_world_size() == 0:
             safe_set_full_fp32_param(weight, torch.ones(13, 7, device=DEVICE))
         train(engine, 1, start=1)
-        results.append({"w": safe_get_full_fp32_param(weight), "m": safe_get_full_optimizer_state(weight, "momentum_buffer")})
+        results.append(
+            {"w": safe_get_full_fp32_param(weight), "m": safe_get_full_optimizer_state(weight, "momentum_buffer")}
+        )
     assert_close(*results)
 
 
@@ -157,7 +161,9 @@ def test_stage_3_gradients_stay_readable_after_the_step():
         assert_close({"g": read(ours.module.embed.weight)}, {"g": read(stock.module.embed.weight)})
 
 
-@pytest.mark.parametrize("setup", [*(Setup(stage, gas=2) for stage in STAGES), Setup(2, "fp16"), Setup(0, "fp16")], ids=str)
+@pytest.mark.parametrize(
+    "setup", [*(Setup(stage, gas=2) for stage in STAGES), Setup(2, "fp16"), Setup(0, "fp16")], ids=str
+)
 def test_backward_called_on_the_loss(setup):
     engine = setup.engine()
     if setup.precision == "fp16":

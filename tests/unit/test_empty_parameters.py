@@ -6,7 +6,18 @@ from deepspeed.utils import safe_get_full_grad
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
-from harness import EACH_STORAGE, STAGES, Setup, assert_identical, assert_ours_ran, batch, initialize, seeded, train, weights
+from harness import (
+    EACH_STORAGE,
+    STAGES,
+    Setup,
+    assert_identical,
+    assert_ours_ran,
+    batch,
+    initialize,
+    seeded,
+    train,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 SHAPES = {"flat": (0,), "no_rows": (0, 8), "no_columns": (8, 0), "to_nothing.weight": (0, 8), "to_nothing.bias": (0,)}
@@ -15,7 +26,9 @@ SHAPES = {"flat": (0,), "no_rows": (0, 8), "no_columns": (8, 0), "to_nothing.wei
 class WithEmpties(nn.Module):
     def __init__(self):
         super().__init__()
-        self.flat, self.no_rows, self.no_columns = (nn.Parameter(torch.ones(shape)) for shape in list(SHAPES.values())[:3])
+        self.flat, self.no_rows, self.no_columns = (
+            nn.Parameter(torch.ones(shape)) for shape in list(SHAPES.values())[:3]
+        )
         self.first, self.to_nothing, self.last = nn.Linear(8, 8), nn.Linear(8, 0), nn.Linear(8, 3)
         self.frozen = nn.Linear(8, 8).requires_grad_(False)
 
@@ -59,7 +72,9 @@ def test_get_gradients_for_reduction_skips_them():
 
 def grouped(model):
     groups = [[model.flat, model.no_rows], model.first.parameters(), model.frozen.parameters(), model.last.parameters()]
-    optimizer = torch.optim.SGD([{"params": params, "lr": 0.1 * (i + 1)} for i, params in enumerate(groups)], momentum=0.5)
+    optimizer = torch.optim.SGD(
+        [{"params": params, "lr": 0.1 * (i + 1)} for i, params in enumerate(groups)], momentum=0.5
+    )
     factors = [functools.partial(pow, base) for base in (0.1, 0.5, 0.2, 0.9)]
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
 

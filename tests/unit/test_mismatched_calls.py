@@ -8,8 +8,6 @@ import torch.distributed as dist
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.reduction import agreement
-from deepspeed_ext.reduction.channel import Channel
 from harness import GROUP_TIMEOUT, STAGES, Net, Setup, batch, rank, train, world_size
 
 ABSENT = r"ranks? 1(, 2)? "
@@ -126,14 +124,3 @@ def test_groups_get_the_timeout_of_init_distributed():
     assert engine.data_parallel_group is not dist.group.WORLD
     backend = engine.data_parallel_group._get_backend(engine.device)
     assert backend.options._timeout.total_seconds() == GROUP_TIMEOUT
-
-
-def test_meetings_over_a_gloo_group_of_their_own(monkeypatch):
-    """As beside NCCL."""
-    monkeypatch.setattr(agreement, "_host_group", agreement.open_gloo_group)
-    hosts = agreement.Agreement(Channel(dist.new_group()))
-    assert hosts.meet("test", 1 << rank(), 1 << 100 * rank(), 300) == (
-        2 ** world_size() - 1,
-        sum(1 << 100 * other for other in range(world_size())),
-    )
-    assert hosts.collect("é" * rank()) == ["é" * other for other in range(world_size())]

@@ -41,7 +41,9 @@ class WithExperts(nn.Module):
         super().__init__()
         self.skips = skips
         self.first, self.optional, self.last = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)
-        self.moe = MoE(6, nn.Linear(6, 6), num_experts=2, ep_size=2, k=2, drop_tokens=False, top2_2nd_expert_sampling=False)
+        self.moe = MoE(
+            6, nn.Linear(6, 6), num_experts=2, ep_size=2, k=2, drop_tokens=False, top2_2nd_expert_sampling=False
+        )
         with torch.no_grad():
             self.moe.deepspeed_moe.experts.deepspeed_experts[0].weight += 0.1 * (rank() % 2)
 
@@ -142,17 +144,28 @@ def squared_error(outputs, labels):
 
 
 def pipeline(setup, stock=False, kind=PipelineModule, specs=layers):
-    model = kind(specs(), num_stages=2, loss_fn=squared_error, partition_method="uniform", seed_layers=True, seed_fn=torch.manual_seed)
+    model = kind(
+        specs(),
+        num_stages=2,
+        loss_fn=squared_error,
+        partition_method="uniform",
+        seed_layers=True,
+        seed_fn=torch.manual_seed,
+    )
     return initialize(stock, model=model, optimizer=sgd(model.parameters()), config=setup.config())
 
 
 def pipeline_batches(setup, update, replica):
-    inputs = (Batch((update * setup.gas + i, replica)).randn(2, 6, dtype=DTYPES[setup.precision]) for i in range(setup.gas))
+    inputs = (
+        Batch((update * setup.gas + i, replica)).randn(2, 6, dtype=DTYPES[setup.precision]) for i in range(setup.gas)
+    )
     return ((x, x.flip(1)) for x in inputs)
 
 
 def pipeline_gradients_in_one_process(setup, engine, update):
-    of_ranks = from_all_ranks({name: full_param(p).detach().float().cpu() for name, p in engine.module.named_parameters()})
+    of_ranks = from_all_ranks(
+        {name: full_param(p).detach().float().cpu() for name, p in engine.module.named_parameters()}
+    )
     params = {name: weight.requires_grad_() for of_rank in of_ranks for name, weight in of_rank.items()}
     replicas = world_size() // 2
     for replica in range(replicas):

@@ -44,7 +44,9 @@ def test_records_hold_the_statistics_before_clipping(setup, shared_path):
     assert [(record["version"], record["step"]) for record in records] == [(1, 2), (1, 4)]
     for record, (stats, values) in zip(records, expected[1::2], strict=True):
         for column, field in enumerate(["norm", "max_abs", "mean", "zero_fraction", "nonfinite_count"]):
-            assert record[field] == pytest.approx({name: row[column] for name, row in stats.items()}, rel=1e-6, abs=1e-9)
+            assert record[field] == pytest.approx(
+                {name: row[column] for name, row in stats.items()}, rel=1e-6, abs=1e-9
+            )
         ratios = {name: row.norm / values[name].norm().item() for name, row in stats.items()}
         assert record["grad_to_weight"] == pytest.approx(ratios, rel=1e-5)
         assert record["global_norm"] == pytest.approx(math.hypot(*(row.norm for row in stats.values())))
@@ -97,7 +99,10 @@ def test_a_selection_that_matches_nothing_is_named_at_start(shared_path):
 
 
 def test_deepspeeds_monitors_get_the_same_figures(shared_path):
-    outputs = {name: {"enabled": True, "output_path": str(shared_path), "job_name": name} for name in ("tensorboard", "csv_monitor")}
+    outputs = {
+        name: {"enabled": True, "output_path": str(shared_path), "job_name": name}
+        for name in ("tensorboard", "csv_monitor")
+    }
     path = shared_path / "grads.jsonl"
     train(Setup(3).engine(ext={"monitor": {"path": str(path)}}, **outputs), 3)
     expected = [record["norm"]["embed.weight"] for record in records_in(path)]
@@ -129,7 +134,9 @@ def test_noise_scale_on_a_problem_whose_value_is_known(setup, shared_path):
     records = records_in(path)[30:]
     assert statistics.mean(record["noise_scale"] for record in records) == pytest.approx(20, rel=0.1)
     for layer, value in {"calm": 4, "noisy": 36}.items():
-        assert statistics.mean(record["layer_noise_scale"][layer] for record in records) == pytest.approx(value, rel=0.15)
+        assert statistics.mean(record["layer_noise_scale"][layer] for record in records) == pytest.approx(
+            value, rel=0.15
+        )
 
 
 def test_the_loss_scale_does_not_enter_the_noise_scale(shared_path):

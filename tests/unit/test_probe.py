@@ -48,7 +48,9 @@ def expected_of(setup, make_model, ranks, times=1):
         model = setup.twin(make_model).model.to(DTYPES[setup.precision]).requires_grad_(True)
         found = token_gradients(model, model.embed, Batch((70, other)), torch.Tensor.backward)
         inputs = found if other == rank() else inputs
-        sums = {name: total + times * model.get_parameter(name).grad.float() / len(ranks) for name, total in sums.items()}
+        sums = {
+            name: total + times * model.get_parameter(name).grad.float() / len(ranks) for name, total in sums.items()
+        }
     return inputs, sums
 
 
@@ -121,9 +123,15 @@ def test_inputs_activations_and_autograd_grad_with_no_selection(stage):
     setup = Setup(stage, "fp16", gas=4)
     engine, results = setup.engine(), []
     reference = setup.twin().model.half()
-    for model, inner, context in ((engine, engine.module, engine.probe()), (reference, reference, contextlib.nullcontext())):
+    for model, inner, context in (
+        (engine, engine.module, engine.probe()),
+        (reference, reference, contextlib.nullcontext()),
+    ):
         hidden, x = [], batch(3).randn(2, 5, 7, dtype=torch.half).requires_grad_()
-        with context, inner.blocks[0].register_forward_hook(lambda m, i, out, h=hidden: h.append(out) or out.retain_grad()):
+        with (
+            context,
+            inner.blocks[0].register_forward_hook(lambda m, i, out, h=hidden: h.append(out) or out.retain_grad()),
+        ):
             model(batch(3)).backward()
             (slope,) = torch.autograd.grad(model(batch(3), x), x)
         results.append({"hidden": hidden[0].grad, "x": slope})

@@ -230,7 +230,9 @@ def test_a_parameter_outside_the_optimizer_is_named(stage):
         engine.grads.full("gain")
 
 
-@pytest.mark.parametrize("setup", [*(Setup(stage) for stage in STAGES), Setup(2, offload=True), Setup(3, offload=True)], ids=str)
+@pytest.mark.parametrize(
+    "setup", [*(Setup(stage) for stage in STAGES), Setup(2, offload=True), Setup(3, offload=True)], ids=str
+)
 def test_safe_get_full_grad_agrees(setup):
     engine = setup.engine()
     engine.backward(engine(batch(0)))

@@ -121,7 +121,10 @@ def test_stage_0_keeps_the_memory_format():
 
 def test_sparse_adam_gets_sparse_gradients():
     def make_model():
-        return Model(lambda self, data: self.embed(torch.tensor([data.rank], device=DEVICE)), embed=nn.Embedding(9, 5, sparse=True))
+        return Model(
+            lambda self, data: self.embed(torch.tensor([data.rank], device=DEVICE)),
+            embed=nn.Embedding(9, 5, sparse=True),
+        )
 
     engine = Setup(0, clip=1.0).engine(make_model, lambda params: torch.optim.SparseAdam(list(params)))
     before = engine.module.embed.weight.clone()
@@ -134,7 +137,9 @@ def test_float64_on_stage_0():
         return Model(lambda self, data: self.layer(data.randn(2, 4).to(self.layer.bias.dtype)), layer=nn.Linear(4, 3))
 
     setup = Setup(0, gas=2)
-    setup.twin(make_model).train(2).assert_weights(train(setup.engine(lambda: make_model().double(), ext={"kernels": None}), 2))
+    setup.twin(make_model).train(2).assert_weights(
+        train(setup.engine(lambda: make_model().double(), ext={"kernels": None}), 2)
+    )
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -197,6 +202,8 @@ def test_stage_3_holds_few_modules_at_a_time():
     for reentrant in (None, True, False):
         engine, whole = Setup(3, persist_below=0).engine(functools.partial(Net, reentrant), zero=zero), []
         for param in engine.module.blocks.parameters():
-            param.register_hook(lambda _, e=engine, w=whole: w.append(sum(p.numel() > 0 for p in e.module.blocks.parameters())))
+            param.register_hook(
+                lambda _, e=engine, w=whole: w.append(sum(p.numel() > 0 for p in e.module.blocks.parameters()))
+            )
         train(engine, 3)
         assert max(whole) == 2, rank()

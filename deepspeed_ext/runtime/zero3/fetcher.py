@@ -64,7 +64,7 @@ class Fetcher:
         self.pool, self._agreement, self._limits = pool, agreement, limits
         self.before_gradients: Callable[[int], None] = lambda numel: None
         self.calls: list[Call] = []  # the forward passes under way, outermost first
-        self._trace = Trace()
+        self._trace, self._other_trace = Trace(), Trace()  # training's and the probes'
         self._clock = itertools.count()
         self._users: Counter[int] = Counter()
         self._in_backward: dict[int, list[Call]] = {}  # by autograd's graph task
@@ -154,14 +154,14 @@ class Fetcher:
         """After a failure, which ranks may have met at different points."""
         self.calls.clear()
         self.release_all()
-        self._trace = Trace()
+        self._trace, self._other_trace = Trace(), Trace()
         self._mismatches = self._agreement.mismatches
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For a probe: it gets a trace of its own, and what it gathers in `GatheredParameters` lasts until backward."""
-        saved = self._trace, self._pinned
-        self._trace, self._pinned = Trace(), {}
+        self._trace, self._other_trace = self._other_trace, self._trace
+        pinned, self._pinned = self._pinned, {}
         partitions = [(param, param.partition) for param in self.pool.params]
         kept: list[Any] = []
         for param, partition in partitions:
@@ -178,7 +178,8 @@ class Fetcher:
                 if not is_gathered_by_user(param):
                     param.partition()
             self._evict_unused()
-            self._trace, self._pinned = saved
+            self._trace, self._other_trace = self._other_trace, self._trace
+            self._pinned = pinned
 
     def _partition_later(self, owner: Any, partition: Callable[..., None], kept: list[Any]) -> Callable[..., None]:
         def partition_but_keep(param_list: list[Any] | None = None, *args: Any, **kwargs: Any) -> None:

@@ -111,7 +111,9 @@ def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
     @torch.compiler.disable
     def before_forward(module: Any, args: Any) -> None:
         externals = module.__dict__.get("_external_params")
-        fetcher.begin_forward(unit, [*unit.params, *filter(_is_fetched, externals.values())] if externals else unit.params)
+        fetcher.begin_forward(
+            unit, [*unit.params, *filter(_is_fetched, externals.values())] if externals else unit.params
+        )
 
     @torch.compiler.disable
     def after_forward(module: nn.Module, args: Any, output: Any) -> Any:

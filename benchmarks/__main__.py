@@ -1,0 +1,74 @@
+"""Runs the benchmarks, each in processes of its own, and writes their figures as JSON."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import cpuinfo
+import torch
+
+from . import chart
+
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
+NAMES = ["kernels", "step", "memory", "reads", "accumulation", "overheads", "probe", "scaling"]
+
+
+def launches(name: str, ranks: int, out: str) -> list[tuple[list[str], dict[str, str]]]:
+    module = ["-m", f"benchmarks.{name}", out]
+    if name == "kernels":
+        return [([sys.executable, *module], {})]
+    if name == "scaling":
+        return [([sys.executable, *module, str(size)], {}) for size in (8, 64, 512)]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    environments = {"memory": [RETURN_FREED_MEMORY], "probe": [{}, RETURN_FREED_MEMORY]}.get(name, [{}])
+    return [([*command, *module], environment) for environment in environments]
+
+
+def run(name: str, ranks: int) -> dict:
+    cases: dict = {}
+    quiet = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
+    with tempfile.NamedTemporaryFile() as out:
+        for command, environment in launches(name, ranks, out.name):
+            subprocess.run(command, env=os.environ | quiet | environment, check=True)
+            for case, rows in json.loads(Path(out.name).read_text()).items():
+                for row, figures in rows.items():
+                    rounded = {key: float(f"{value:.4g}") for key, value in figures.items()}
+                    cases.setdefault(case, {}).setdefault(row, {}).update(rounded)
+    return cases
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all by default")
+    parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"no benchmark is named {', '.join(unknown)}")
+
+    on_gpu = torch.cuda.is_available()
+    ranks = torch.cuda.device_count() if on_gpu else 2
+    hardware = (
+        torch.cuda.get_device_name() if on_gpu else f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores"
+    )
+    path = options.out / "results.json"
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "deepspeed", "transformers", "peft")}
+    setting = {"hardware": hardware, "ranks": ranks, "versions": versions}
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    results = earlier if all(earlier.get(key) == value for key, value in setting.items()) else setting
+    options.out.mkdir(parents=True, exist_ok=True)
+    for number, name in enumerate(names := options.names or NAMES, start=1):
+        print(f"\n=== {name} ({number} of {len(names)}) ===", flush=True)
+        results[name] = run(name, ranks)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+        if name == "step":
+            chart.draw(results, options.out / "step.png")
+    print(f"\nThe figures are in {path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""Time and bytes per update with 1, 4 and 16 accumulation steps, on the dense model."""
+
+from .measuring import interleaved, report, save, traffic_of
+from .trainers import Trainer, start, steps_of
+
+
+def main() -> None:
+    start()
+    results = {}
+    for stage in (2, 3):
+        for gas, rounds in ((1, 9), (4, 5), (16, 3)):
+            case = f"stage {stage}, {gas} micro-batches"
+            trainers = {
+                "stock": Trainer(f"stock {stage}", "dense", gas=gas),
+                "ours": Trainer(f"ours {stage}", "dense", gas=gas),
+                "ours, sync step": Trainer(f"ours {stage}", "dense", gas=gas, sync="step"),
+            }
+            rows = results[case] = interleaved(steps_of(trainers), rounds, warmup=3 if gas == 1 else 1, title=case)
+            for name, trainer in trainers.items():
+                rows[name] |= traffic_of(trainer.step)
+                trainer.destroy()
+            report(f"Accumulation: {case}", rows)
+    save(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""What the monitor and the checks between ranks add to a stage-3 step.
+
+Both are far smaller than the noise between two steps, so they are timed where they run. A meeting also waits for the
+slower rank, which the collective after it would do anyway, so its own cost is timed back to back.
+"""
+
+import statistics
+import tempfile
+import time
+
+from deepspeed_ext.gradients.statistics import measure
+
+from .measuring import finish_device_work, interleaved, report, save
+from .trainers import Trainer, start
+
+
+def spy_on(owner, name: str) -> list[float]:
+    """Returns the list that gains each call's duration."""
+    method, durations = getattr(owner, name), []
+
+    def timed(*arguments):
+        begin = time.perf_counter()
+        result = method(*arguments)
+        finish_device_work()
+        durations.append(time.perf_counter() - begin)
+        return result
+
+    setattr(owner, name, timed)
+    return durations
+
+
+def overheads(kind: str, folder: str) -> dict[str, dict[str, float]]:
+    trainer = Trainer("ours 3", kind, monitor={"every": 1, "path": f"{folder}/{kind}.jsonl"})
+    training = trainer.engine._training
+    records = spy_on(training.recorder, "record")
+    rows = interleaved({"step": trainer.step}, rounds=40, title=kind)
+    step_ms, agreement = rows["step"]["median_ms"], training.wiring.agreement
+    meetings = spy_on(agreement, "meet")
+    trainer.step()
+    del agreement.meet
+
+    trainer.engine.backward(trainer.loss())
+    stores = [slot.store for slot in training.window.slots]
+    parts = {
+        "plain pass": lambda: measure(stores, training.wiring, detailed=False),
+        "detailed pass": lambda: measure(stores, training.wiring, detailed=True),
+        "meetings": lambda: [agreement.meet("measure") for _ in meetings],
+    }
+    cost = {name: row["median_ms"] for name, row in interleaved(parts, rounds=40).items()}
+    monitor_ms = 1e3 * statistics.median(records) + max(cost["detailed pass"] - cost["plain pass"], 0)
+    rows["monitor"] = {"ms": monitor_ms, "share_of_step": monitor_ms / (step_ms - monitor_ms)}
+    rows["meetings"] = {"count": len(meetings), "ms": cost["meetings"], "share_of_step": cost["meetings"] / step_ms}
+    trainer.destroy()
+    return rows
+
+
+def main() -> None:
+    start()
+    with tempfile.TemporaryDirectory() as folder:
+        results = {kind: overheads(kind, folder) for kind in ("dense", "lora")}
+    for kind, rows in results.items():
+        report(f"Overheads: {kind}", rows)
+    save(results)
+
+
+if __name__ == "__main__":
+    main()
