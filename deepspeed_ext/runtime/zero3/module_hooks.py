@@ -17,6 +17,7 @@ from .params import NOT_AVAILABLE
 from .pool import is_resident
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_USE_THEIR_INPUT_ONCE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.GELU, nn.ReLU, nn.SiLU)
 
 
 class _BeforeBackward(torch.autograd.Function):
@@ -63,7 +64,23 @@ def attach(model: nn.Module, fetcher: Fetcher) -> list[Any]:
             handles += _attach_unit(module, Unit(label, list(filter(_is_fetched, own)), module is model), fetcher)
         if residents := [param for param in own if hasattr(param, "ds_id") and is_resident(param)]:
             handles.append(_attach_resident_check(module, residents, fetcher))
+        if type(module) not in _USE_THEIR_INPUT_ONCE:
+            handles.append(module.register_forward_pre_hook(_separate_inputs))
     return handles
+
+
+def _separate_inputs(module: nn.Module, args: tuple[Any, ...]) -> Any:
+    """DeepSpeed puts a node on each input, so a module's gradients for it are summed before any others are added.
+
+    Floating-point sums depend on that grouping. A view gives the same, and so the same bits, for far less.
+    """
+    if len(args) == 1 and type(args[0]) is torch.Tensor:
+        return _alias(args[0]) if args[0].requires_grad else None
+    return apply_to_tensors_only(_alias, args)
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[...] if tensor.layout == torch.strided and not tensor.is_nested else tensor
 
 
 def _hooked_modules(name: str, module: nn.Module, caller: str, seen: set[int]) -> Iterator[tuple[str, nn.Module, str]]:

@@ -1,0 +1,25 @@
+"""A tiny Llama and random tokens, so that the examples run in seconds with no download."""
+
+import accelerate
+import torch
+import transformers
+
+VOCABULARY = 64
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def use_cpu_if_no_gpu() -> bool:
+    """Without this, accelerate on a CPU runs DDP and never calls DeepSpeed."""
+    if not torch.cuda.is_available():
+        accelerate.PartialState(cpu=True)
+    return not torch.cuda.is_available()
+
+
+def tiny_llama() -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=48, use_cache=False))
+
+
+def dataset(size: int = 64) -> list[dict[str, torch.Tensor]]:
+    tokens = torch.randint(VOCABULARY, (size, 16), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row} for row in tokens]

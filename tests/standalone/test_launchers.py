@@ -1,0 +1,82 @@
+import base64
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from launching import ROOT, deepspeed_launcher, free_port, output_of, run, started
+
+JOB = Path(__file__).with_name("job.py")
+
+
+def assert_trained(output, size):
+    for rank in range(size):
+        assert f"trained rank {rank} of {size} at 127.0.0.1" in output, output[-3000:]
+
+
+def test_deepspeed_launcher_runs_an_unedited_script():
+    assert_trained(run([*deepspeed_launcher(), "--module", "deepspeed_ext", JOB, "unedited"]), 2)
+
+
+def test_torchrun():
+    assert_trained(run(["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", JOB]), 2)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun") and not os.environ.get("CI"), reason="Open MPI is not installed")
+def test_mpirun():
+    local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", "--oversubscribe", "--bind-to", "none"]
+    command = ["mpirun", "-np", "2", *local, *["--allow-run-as-root"] * (os.geteuid() == 0), sys.executable, JOB]
+    assert_trained(run(command, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()), 2)
+
+
+def test_two_nodes():
+    """The per-node launcher that `deepspeed` starts over ssh."""
+    world = base64.urlsafe_b64encode(json.dumps({"first": [0], "second": [0]}).encode()).decode()
+    command = [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={world}", "--master_addr=127.0.0.1"]
+    command += [f"--master_port={free_port()}"]
+    with started([*command, "--node_rank=0", JOB]) as first, started([*command, "--node_rank=1", JOB]) as second:
+        assert_trained(output_of(first) + output_of(second), 2)
+
+
+def unsupervised(rank, port, mode):
+    """With no launcher to end the survivors."""
+    place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    return started([sys.executable, JOB, mode], MASTER_PORT=port, **place)
+
+
+@pytest.mark.timeout(90)
+@pytest.mark.parametrize("mode", ["die", "stall"])
+def test_a_killed_or_stalled_rank_ends_the_other(mode):
+    port = free_port()
+    with unsupervised(0, port, mode) as survivor, unsupervised(1, port, mode):
+        output = output_of(survivor, succeeds=False)
+    assert "lost contact while waiting for rank 1" in output and (mode == "die" or "the 8 s given" in output)
+
+
+def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):
+    (tmp_path / "test_one.py").write_text("import os\ndef test_one():\n    assert os.environ['RANK'] == '0'\n")
+    run([*deepspeed_launcher(), "--no_local_rank", "--module", "pytest", "-q", "test_one.py"], succeeds=False, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_as_a_single_process(source, tmp_path):
+    copy, target = tmp_path / "source", tmp_path / "site"
+    for name in ("deepspeed_ext", "csrc", "setup.py", "pyproject.toml", "README.md"):
+        copy.mkdir(exist_ok=True)
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, copy])
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+            run(["git", *step], cwd=copy)
+        package = f"git+file://{copy}"
+    run([*pip, "install", *offline, "--target", target, package])
+    shutil.rmtree(copy)
+    output = run([sys.executable, shutil.copy(JOB, tmp_path)], cwd=tmp_path, PYTHONPATH=str(target))
+    assert f"trained rank 0 of 1 at 127.0.0.1 from {target}" in output

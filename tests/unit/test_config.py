@@ -1,0 +1,104 @@
+"""A config as people save it gives the clean file's result, or a message that names the key."""
+
+import json
+import re
+import warnings
+
+import deepspeed
+import pytest
+
+from deepspeed_ext import DeepSpeedExtError
+from deepspeed_ext.runtime import compat
+from harness import Net, assert_identical, initialize, rank, seeded, train, weights
+
+pytestmark = pytest.mark.ranks(2)
+CLEAN = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": 0.5,
+    "prescale_gradients": False,
+    "bf16": {"enabled": False},
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-05, "betas": [0.8, 0.9], "torch_adam": True}},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 200},
+    "csv_monitor": {"enabled": False, "job_name": "007"},
+    "deepspeed_ext": {"sync": "step", "call_timeout": 30},
+}
+TEXT = json.dumps(CLEAN, indent=2)
+SAVED_AS = {
+    "BOM": TEXT.encode("utf-8-sig"),
+    "UTF-16": TEXT.encode("utf-16"),
+    "UTF-16 without a BOM": TEXT.encode("utf-16-be"),
+    "CRLF": TEXT.replace("\n", "\r\n").encode(),
+    "comments": ("# café\n/* ours */\n" + TEXT.replace(",\n", ", // why\r\n")).encode("cp1252"),
+    "trailing comma": TEXT.replace("\n}", ",\n}").encode(),
+    "quoted": re.sub(r"(?<= )([\d.e-]+|true|false)(?=,?\n)", r'"\1"', TEXT).encode(),
+}
+
+
+def start(config):
+    return initialize(model=seeded(Net), config=config)
+
+
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_files_as_people_save_them(variant, tmp_path):
+    (path := tmp_path / f"{rank()}.json").write_bytes(SAVED_AS[variant])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "deepspeed_ext")
+        engine = start(path)
+    assert json.loads(json.dumps(engine.config)) == CLEAN
+    assert_identical(weights(train(engine, 1)), weights(train(start(CLEAN), 1)))
+
+
+WRONG = {
+    r'"gradient_accumulation_steps" is "auto"': {"gradient_accumulation_steps": "auto"},
+    r'"optimizer\.params\.lr" is "auto"': {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}},
+    r"\"gradient_clipping\" must be a number, not '1,5'": {"gradient_clipping": "1,5"},
+    r"\"deepspeed_ext\.snyc\". Did you mean 'sync'": {"deepspeed_ext": {"snyc": "step"}},
+    r'"deepspeed_ext\.sync" must be "backward" or "step", not .auto': {"deepspeed_ext": {"sync": "auto"}},
+    r'"deepspeed_ext\.call_timeout" must be a positive': {"deepspeed_ext": {"call_timeout": 0}},
+    r'"deepspeed_ext\.monitor\.every" must be a whole': {"deepspeed_ext": {"monitor": {"every": 0.5}}},
+    r"\"deepspeed_ext\.monitor\.paht\". Did you mean 'path'": {"deepspeed_ext": {"monitor": {"paht": "x"}}},
+    r'"deepspeed_ext" must be an object': {"deepspeed_ext": True},
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_wrong_values_are_named(message):
+    with pytest.raises(DeepSpeedExtError, match=message):
+        start(CLEAN | WRONG[message])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gradient_cliping": 2.0}, "\"gradient_cliping\" is unknown.*Did you mean 'gradient_clipping'"),
+        ({"bf16": {"enabled": "auto"}}, r'"bf16\.enabled" is "auto"'),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}, r'reduce_bucket_size" is "auto"'),
+    ],
+)
+def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
+    with pytest.warns(UserWarning, match=message):
+        assert train(start(CLEAN | change), 1).global_steps == 1
+
+
+def test_unreadable_files_are_named(tmp_path):
+    for name, text, message in [
+        ("cut", TEXT[:60], "Cannot read the config file .*cut"),
+        ("twice", '{"a": 1, "a": 2}', "twice.*Duplicate keys"),
+        ("list", "[1]", "must be an object"),
+        ("missing", None, "missing does not exist"),
+    ]:
+        if text:
+            (tmp_path / name).write_text(text)
+        with pytest.raises(DeepSpeedExtError, match=message):
+            start(tmp_path / name)
+
+
+def test_an_unsupported_deepspeed_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(deepspeed, "__version__", "0.19.9")
+        with pytest.raises(DeepSpeedExtError, match=rf"supports deepspeed{compat.SUPPORTED}, but found 0\.19\.9"):
+            start(CLEAN)
+    monkeypatch.delattr(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3, "_post_step")
+    with pytest.raises(DeepSpeedExtError, match=rf"{compat.SUPPORTED}.*has no _post_step"):
+        start(CLEAN)
