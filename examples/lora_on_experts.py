@@ -1,6 +1,6 @@
 """LoRA on the fused experts of a MoE under Trainer and ZeRO-3, then merging and saving the result.
 
-    deepspeed --num_gpus 2 examples/lora_on_experts.py [--out FOLDER]
+deepspeed --num_gpus 2 examples/lora_on_experts.py [--out FOLDER]
 """
 
 import argparse
@@ -28,7 +28,13 @@ model = peft.get_peft_model(base, lora)
 
 config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 3}}
 arguments = transformers.TrainingArguments(
-    out, deepspeed=config, use_cpu=use_cpu_if_no_gpu(), max_steps=8, learning_rate=0.05, save_strategy="no", report_to="none"
+    out,
+    deepspeed=config,
+    use_cpu=use_cpu_if_no_gpu(),
+    max_steps=8,
+    learning_rate=0.05,
+    save_strategy="no",
+    report_to="none",
 )
 trainer = transformers.Trainer(model, arguments, train_dataset=dataset())
 trainer.train()

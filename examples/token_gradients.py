@@ -1,4 +1,4 @@
-"""Between training steps under accelerate and ZeRO-3: an evaluation loss's gradient for the input tokens and one weight.
+"""Under accelerate and ZeRO-3, between steps: the gradient of an evaluation loss for the tokens and one weight.
 
     deepspeed --num_gpus 2 examples/token_gradients.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--precision no]
 
@@ -45,7 +45,9 @@ def main():
     tokens = dataset()[0]["input_ids"][None]
     if options.model:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        tokens = tokenizer("The capital of France is Paris, and the capital of Italy is Rome.", return_tensors="pt").input_ids
+        tokens = tokenizer(
+            "The capital of France is Paris, and the capital of Italy is Rome.", return_tensors="pt"
+        ).input_ids
 
     deepspeed_ext.patch()
     use_cpu_if_no_gpu()

@@ -1,6 +1,6 @@
 """Reads gradients under accelerate, reducing them only once per update.
 
-    deepspeed --num_gpus 2 examples/with_accelerate.py
+deepspeed --num_gpus 2 examples/with_accelerate.py
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Trains only some rows of the embedding under Trainer and ZeRO-3, by editing its gradient.
 
-    deepspeed --num_gpus 2 examples/with_trainer.py
+deepspeed --num_gpus 2 examples/with_trainer.py
 """
 
 import tempfile

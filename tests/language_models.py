@@ -2,7 +2,6 @@
 
 import torch
 import transformers
-
 from harness import DEVICE
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

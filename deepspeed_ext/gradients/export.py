@@ -49,7 +49,8 @@ def _write(folder: Path, grads: Gradients) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".unfinished-") as temporary:
         work = Path(temporary)
-        contents, total = [], 0
+        contents: list[list[str]] = []
+        total = 0
         for tensors in _files(grads):
             save_file(tensors, work / str(len(contents)), metadata={"format": "pt"})
             contents.append(list(tensors))

@@ -4,6 +4,8 @@ On stages 0 and 1 programs read and edit `.grad`, and the stage-0 optimizer take
 its tensors in `.grad`, and on every stage takes back whatever it finds there.
 """
 
+import torch
+
 from ..errors import WindowError
 from ..log import warn
 from ..reduction.reducer import Reducer
@@ -14,7 +16,8 @@ from .storage import Storage
 class Exposure:
     def __init__(self, reducer: Reducer, storage: Storage) -> None:
         self._reducer, self._storage = reducer, storage
-        self._shown: dict[Slot, object] = {}
+        self._shown: dict[Slot, torch.Tensor] = {}
+        self._versions: dict[Slot, int] = {}
         self._withheld: set[Slot] = set()  # set to None by the user, so the optimizer must skip them
         self._has_warned = False
 
@@ -25,6 +28,7 @@ class Exposure:
             tensor = slot.store if slot.filled and self._storage.shows_store else slot.local
             if tensor is not None and tensor.dtype == slot.param.dtype and slot not in self._withheld:
                 slot.param.grad = self._shown[slot] = tensor
+                self._versions[slot] = tensor._version
 
     def withdraw(self) -> None:
         for slot in self._shown:
@@ -37,6 +41,16 @@ class Exposure:
 
     def stop_withholding(self, slot: Slot) -> None:
         self._withheld.discard(slot)
+
+    def warn_if_zeroed(self) -> None:
+        """Another backward pass begins, so whatever has cleared `.grad` did it in the middle of the window."""
+        if self._has_warned:
+            return
+        for slot in self._withheld:
+            self._warn_of_loss(slot)
+        for slot, shown in self._shown.items():
+            if slot.param.grad is None or (shown._version != self._versions[slot] and not shown.any()):
+                self._warn_of_loss(slot)
 
     def take_back(self) -> bool:
         """Adopt changes to `.grad`. Returns whether there were any; new local gradients are left as arrivals."""
@@ -73,6 +87,6 @@ class Exposure:
         if not self._has_warned:
             self._has_warned = True
             warn(
-                f"{slot.name}.grad was set to None in the middle of an accumulation window, so its earlier "
+                f"{slot.name}.grad was cleared in the middle of an accumulation window, so its earlier "
                 "micro-batches are lost. engine.zero_grad() and model.zero_grad() would have kept them."
             )

@@ -1,7 +1,7 @@
 """A forward and backward whose gradients go to a window of their own."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,18 +81,12 @@ class Diversion:
             for param in model.parameters():
                 undo.callback(_restore, param, param.requires_grad, param.grad)
                 param.grad = None
-            still_needed: set[int] = set()
-            for module in model.modules():
-                if not (own := list(module.parameters(recurse=False))):
-                    continue
-                if next(module.children(), None) is None:
-                    undo.enter_context(module.register_forward_hook(_keep_in_graph))
-                else:  # they may feed a checkpoint anywhere in the module's forward, out of any hook's reach
-                    still_needed.update(id(param) for param in own if param.requires_grad)
+            spared = {param for param in model.parameters() if param.requires_grad and id(param) not in self._selected}
             for param in model.parameters():
-                param.requires_grad_(id(param) in self._selected or id(param) in still_needed)
+                param.requires_grad_(param in spared or id(param) in self._selected)
                 if param.requires_grad and id(param) not in self.window.slot_of:
                     undo.enter_context(param.register_post_accumulate_grad_hook(_drop_gradient))
+            _spare_gradients(model, spared, undo)
             undo.enter_context(model.register_forward_hook(self._watch_outputs))
             yield
 
@@ -125,6 +119,32 @@ class Diversion:
             self.window.close()
         self.window.reducer.ledger.clear()
         self.window.reducer.release_buffers()
+
+
+def _spare_gradients(model: torch.nn.Module, spared: set[torch.nn.Parameter], undo: contextlib.ExitStack) -> None:
+    """Freezes a layer's weights for its own forward only, where its output can be kept in the graph.
+
+    A weight that is read anywhere else may be all that ties a reentrant checkpoint into the graph.
+    """
+
+    def switch(params: list[torch.nn.Parameter], on: bool) -> Callable[..., None]:
+        def hook(*unused: Any) -> None:
+            for param in params:
+                param.requires_grad_(on)
+
+        return hook
+
+    of_layers = []
+    for module in model.modules():
+        if next(module.children(), None) is not None or not (params := list(module.parameters())):
+            continue
+        undo.enter_context(module.register_forward_hook(_keep_in_graph))
+        if own := [param for param in params if param in spared]:
+            undo.enter_context(module.register_forward_pre_hook(switch(own, False)))
+            undo.enter_context(module.register_forward_hook(switch(own, True), always_call=True))
+            of_layers += own
+    switch(of_layers, False)()
+    undo.enter_context(model.register_forward_pre_hook(switch(of_layers, True), prepend=True))
 
 
 def _restore(param: torch.Tensor, requires_grad: bool, grad: torch.Tensor | None) -> None:

@@ -38,7 +38,7 @@ class Window:
         self._exposure = Exposure(self.reducer, storage)
         self._autograd_hooks: list[Any] = []
         self._stream: Any = None
-        self.on_stray_gradient: Callable[[Slot], None] = self._exposure.note_stray_gradient
+        self.on_stray_gradient: Callable[[Slot], None] = self._note_stray_gradient
         self.is_lent = False  # `.grad` is in other hands
         self._reset()
         self.add(slots)
@@ -86,7 +86,7 @@ class Window:
             raise WindowError(f"{call} cannot be called inside a grads.gathered() block.")
 
     def will_get_gradients(self) -> bool:
-        """Inside autograd: is this a backward pass for our parameters, rather than `autograd.grad` or one for inputs?"""
+        """Inside autograd: is this a backward pass for our parameters, and not `autograd.grad` or one for inputs?"""
         if torch.autograd._is_checkpoint_valid():  # that is, it is not restricted to given inputs
             return bool(self.slots)
         edges = (get_gradient_edge(slot.param) for slot in self.slots if slot.param.requires_grad)
@@ -96,6 +96,7 @@ class Window:
             return False
 
     def begin_backward(self, sync: bool) -> None:
+        self._exposure.warn_if_zeroed()
         self.take_back()
         self._exposure.start_afresh()
         self.reducer.micro_step = self.backwards
@@ -115,6 +116,11 @@ class Window:
         self._exposure.show()
         self.wiring.agreement.roll_call.user_code_follows()
 
+    def pace(self, numel: int) -> None:
+        with self._on_own_stream():
+            self.reducer.pace(numel)
+
+    @torch.inference_mode(False)  # what it allocates outlives the caller's mode
     def sync(self, action: str, flags: int = 0) -> int:
         """Reduce whatever any rank still holds. Returns the union of the ranks' `flags`."""
         self.take_back()
@@ -153,6 +159,7 @@ class Window:
             slot.store.zero_()
             slot.filled = True
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def replace(self, values: dict[Slot, torch.Tensor]) -> None:
         """Make `values` the window's gradients. Each rank takes its own part from its own copy."""
@@ -226,14 +233,31 @@ class Window:
         # DeepSpeed's tiled layers clear the flag while more of this gradient is to come.
         if not self.in_backward or not getattr(slot.param, "ds_grad_is_ready", True):
             return
-        if self._stream is None or self._stream == torch.accelerator.current_stream():
+        if self._stream is None:
             self._accept(slot)
             return
-        # Autograd replays each operation on its forward stream. The reducer keeps to one.
-        self._stream.wait_stream(torch.accelerator.current_stream())
-        grad.record_stream(self._stream)
-        with self._stream:
+        with self._on_own_stream(grad):
             self._accept(slot)
+
+    def _on_own_stream(self, *tensors: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+        """Autograd replays each operation on its forward stream. The reducer keeps to one."""
+        if self._stream is None or self._stream == torch.accelerator.current_stream():
+            return contextlib.nullcontext()
+        self._stream.wait_stream(torch.accelerator.current_stream())
+        for tensor in tensors:
+            tensor.record_stream(self._stream)
+        return self._stream
+
+    def _note_stray_gradient(self, slot: Slot) -> None:
+        if self.is_lent:
+            return
+        if self.hooks.local and self.hooks.covers("local", [slot]):
+            self.in_backward = True
+            raise WindowError(
+                f'A gradient reached {slot.name} outside the engine, where its "local" hook cannot see it. '
+                "Call engine.grads.discard(), and use engine.backward."
+            )
+        self._exposure.note_stray_gradient(slot)
 
     def _accept(self, slot: Slot) -> None:
         has_local_hook = self.hooks.local and self.hooks.covers("local", [slot])

@@ -33,6 +33,7 @@ def read_history(path: str | os.PathLike[str]) -> History:
     records: list[dict[str, Any]] = []
     columns: dict[str, int] = {}
     last_names: list[str] = []
+    places = numpy.zeros(0, int)
     unreadable = 0
     try:
         with open(path, "rb", buffering=1 << 20) as file:

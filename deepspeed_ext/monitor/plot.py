@@ -21,7 +21,8 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
 
     figure = Figure(figsize=(11, 9), dpi=110, layout="constrained")
     heat, norm, noise = figure.subplots(3, sharex=True, height_ratios=(5, 1, 1))
-    _draw_heat_map(figure, heat, history)
+    if history.names:
+        _draw_heat_map(figure, heat, history)
     for axes, values, label in (
         (norm, history.global_norms, "global norm"),
         (noise, history.noise_scales, "noise scale\n(samples)"),
@@ -78,6 +79,6 @@ def _draw_heat_map(figure: Any, axes: Any, history: History) -> None:
 
 
 def _shortened(names: list[str]) -> list[str]:
-    prefix = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""
+    prefix = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
     names = [name.removeprefix(prefix).removeprefix(".").removesuffix(".weight") for name in names]
     return [(name if len(name) <= 48 else f"…{name[-47:]}").replace("$", r"\$") for name in names]

@@ -94,6 +94,7 @@ def _spikes(history: History) -> list[Finding]:
     around = numpy.full_like(blocks, numpy.nan)
     around[1:] = blocks[:-1]
     around[:-1] = numpy.fmax(around[:-1], blocks[1:])
+    around[0] = numpy.fmax(around[0], numpy.nanmin(norms[:2], axis=0))  # a run may well start high
     usual = numpy.fmax(around, blocks if size > 2 else numpy.nan).repeat(size, axis=0)[:count]
     ratios = numpy.where((usual > 0) & numpy.isfinite(norms), norms / usual, 0)
     findings = []

@@ -31,8 +31,8 @@ def connect_hosts(group: dist.ProcessGroup) -> dist.ProcessGroup:
         backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), world_timeout())
     except RuntimeError as error:
         raise DeepSpeedExtError(
-            "The ranks' hosts cannot reach each other over gloo. Set GLOO_SOCKET_IFNAME to the network interface "
-            "that connects them."
+            "The ranks' hosts could not connect over gloo. Unless a rank has died, set GLOO_SOCKET_IFNAME to the "
+            "network interface that connects them."
         ) from error
     for thread in set(_THREADS.glob("*")) - earlier_threads:
         _stop_preempting(thread)

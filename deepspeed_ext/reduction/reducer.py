@@ -83,6 +83,7 @@ class Reducer:
         for slot in slots:
             slot.index = len(self.slots)
             self.slots.append(slot)
+        self._plans, self._planned_slots = {}, 0
 
     def arrive(self, slot: Slot) -> None:
         """Called when autograd has added to the slot's `.grad`, which stays there for hooks that come after ours."""
@@ -138,12 +139,14 @@ class Reducer:
         if self.observer is not None:
             action, flags = action + self.observer.signature(), flags | _OBSERVED
         ledger = self.ledger
-        offered = ledger.ready if flags & _STILL_IN_BACKWARD else ledger.held
-        flags, members = self.wiring.agreement.meet(action, flags, offered, len(self.slots))
+        is_in_backward, meet = flags & _STILL_IN_BACKWARD, self.wiring.agreement.meet
+        flags, members = meet(action, flags, ledger.ready if is_in_backward else ledger.held, len(self.slots))
+        if flags & _OBSERVED and flags & _STILL_IN_BACKWARD:  # a hook must not get a gradient in instalments
+            members &= ~meet(action, 0, members & ~ledger.ready if is_in_backward else 0, len(self.slots))[1]
         for bucket in self._plan(members):
             self._land()
             self._launch(bucket, observed=bool(flags & _OBSERVED))
-        ledger.held, ledger.ready = ledger.held & ~members, 0
+        ledger.held, ledger.ready = ledger.held & ~members, ledger.ready & ~members
         return flags
 
     def _plan(self, members: int) -> list[Bucket]:

@@ -17,16 +17,19 @@ from ..settings import BLOCK
 # Top-level keys whose value DeepSpeed uses as it comes, with no default to fall back on.
 _NUMBERS = """
     train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps steps_per_print gradient_clipping
-    gradient_predivide_factor vocabulary_size sequence_parallel_size data_parallel_size""".split()
+    gradient_predivide_factor vocabulary_size sequence_parallel_size data_parallel_size
+""".split()
 _SWITCHES = """
     managed_gradient_accumulation prescale_gradients wall_clock_breakdown memory_breakdown dump_state disable_allgather
     disable_python_gc zero_allow_untested_optimizer zero_force_ds_cpu_optimizer dataloader_drop_last
-    use_data_before_expert_parallelism deterministic_mode""".split()
+    use_data_before_expert_parallelism deterministic_mode
+""".split()
 _OTHERS = """
     optimizer scheduler fp16 bf16 bfloat16 torch_autocast data_types zero_optimization communication_data_type
     seq_parallel_communication_data_type gradient_allreduce_op activation_checkpointing pipeline hybrid_engine
     tensor_parallel expert_parallel compile checkpoint aio data_efficiency flops_profiler autotuning timers log_level
-    comms_logger tensorboard wandb csv_monitor comet datastates quantization weight_quantization""".split()
+    comms_logger tensorboard wandb csv_monitor comet datastates quantization weight_quantization
+""".split()
 KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OTHERS, BLOCK]
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
@@ -85,6 +88,8 @@ def _mend(value: Any, path: str, autos: list[str]) -> Any:
         return {key: _mend(item, f"{path}.{key}" if path else str(key), autos) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_mend(item, path, autos) for item in value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)  # DeepSpeed prints the config as JSON
     if not isinstance(value, str):
         return value
     if value == "auto" and path not in autos and not _AUTO_IS_A_VALUE.search(path):

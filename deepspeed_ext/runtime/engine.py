@@ -62,6 +62,8 @@ class _SkippingOptimizer:
 
 class Engine(EngineApi, Construction):
     _coalesced_backwards = 0
+    _manual_backward_expected: bool
+    _step_applied: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
@@ -88,6 +90,7 @@ class Engine(EngineApi, Construction):
             return loss
         if self.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not self._running_engine_backward:
+                training.direct_backward.stop_watching()
                 self._begin_backward(training, loss)
             if self._scales_its_own_loss():
                 loss = loss.clone()  # the gradient is scaled, so the loss that is logged and returned is not
@@ -124,15 +127,17 @@ class Engine(EngineApi, Construction):
         if not (self._manual_backward_expected or self._running_engine_backward) and training.stage.loss_scale() != 1:
             raise WindowError("The loss must be scaled: use engine.backward(loss) or engine.scale(loss).backward().")
         self._manual_backward_expected = False
+        if self._running_engine_backward:  # a pipeline stage, which is handed gradients that are divided already
+            training.direct_backward.stop_watching()
+        else:
+            training.direct_backward.begin(self.gradient_accumulation_steps())
         self._begin_backward(training, None)
         after_this_backward(self._backward_epilogue)
 
     @_on_our_path
     def _backward_prologue_per_tensor(self, training: Training, grad: torch.Tensor) -> torch.Tensor:
         self._backward_prologue()  # DeepSpeed calls it for the first backward through a graph only
-        if training.diversion is not None or not training.window.in_backward:
-            return grad
-        return super()._backward_prologue_per_tensor(grad)
+        return grad
 
     @_on_our_path
     def _backward_epilogue(self, training: Training) -> None:
@@ -154,6 +159,7 @@ class Engine(EngineApi, Construction):
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and training.window.has_failed():
             training.window.check_usable("forward()")
+        training.direct_backward.watch(self.gradient_accumulation_steps())
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with _replaced(self, zero_optimization_partition_weights=lambda: False):
             return super()._forward_prologue(inputs, kwargs)

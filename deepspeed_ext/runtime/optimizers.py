@@ -23,7 +23,7 @@ from .compat import with_globals
 if TYPE_CHECKING:
     from .training import Training
 
-    _Stock = DeepSpeedZeroOptimizer
+    class _Stock(DeepSpeedZeroOptimizer): ...
 else:
     _Stock = object
 
@@ -180,13 +180,23 @@ class Stage3Optimizer(_PartitionedWrapper, DeepSpeedZeroOptimizer_Stage3):
         super().adopt(training, {})
         self._fetcher = self.parameter_offload.fetcher
         self._trained_residents = [param for group in self.fp16_groups for param in group if param.ds_persist]
-        self.persistent_parameters = [param for param in self.persistent_parameters if param.ds_numel]
+        self.persistent_parameters: list[Any] = [param for param in self.persistent_parameters if param.ds_numel]
         self._clipped_in_place: list[tuple[torch.Tensor, Any]] = []
 
     def forget_clipping(self) -> None:
         """The last window's gradients are about to be overwritten."""
         self._clipped_in_place.clear()
         self._deferred_grad_scale.clear()
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._training.stage.release()  # our views would keep the buffer on the device
+        super().offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_states(*args, **kwargs)
+        self._training.stage.release()
+        if self._training.window.is_open:
+            self._training.stage.allocate()
 
     def _get_norm_groups(self) -> list[torch.Tensor]:
         norm = self._measured_norm()

@@ -10,6 +10,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
+from ..errors import UnsupportedError
 from ..gradients.storage import Storage, full_shape
 from ..reduction.channel import Channel
 from ..reduction.slot import Placement, Slot
@@ -34,6 +35,10 @@ class Stage(Storage):
     def make_slots(self) -> list[Slot]:
         """Those that have not been made yet."""
         return []
+
+    def has_changed(self) -> bool:
+        """Whether `make_slots` has something to catch up with."""
+        return False
 
     def before_update(self) -> None:
         """The gradients are final."""
@@ -63,24 +68,37 @@ class Stage(Storage):
 
 
 class Stage0(Stage):
-    """Every rank has whole gradients, in `.grad`. Parameters can be unfrozen or added at any time."""
+    """Every rank has whole gradients, in `.grad`. Parameters can be unfrozen, cast or added between updates."""
 
     shows_local = shows_store = True
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self._optimizer_size = -1
+        self._known: list[tuple[int, torch.dtype]] = []
+        self._outsiders: list[torch.Tensor] = []  # in the optimizer only: as in DeepSpeed and DDP, each rank's own
+
+    def _optimized(self) -> list[torch.Tensor]:
+        groups = getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
+        return [param for group in groups for param in group]
+
+    def has_changed(self) -> bool:
+        return self._known != [(id(param), param.dtype) for param in self._optimized()]
 
     def make_slots(self) -> list[Slot]:
-        size = sum(len(group["params"]) for group in self.optimizer.param_groups)
-        if size == self._optimizer_size:
-            return []
-        self._optimizer_size, known = size, {id(slot.param) for slot in self.slots}
-        self.engine.param_names.update((param, name) for name, param in self.engine.module.named_parameters())
+        names = {param: name for name, param in self.engine.module.named_parameters()}
+        for param, name in names.items():
+            if param.is_complex() and param.requires_grad:
+                raise UnsupportedError(f"{name} is complex. Keep it real, and use torch.view_as_complex in forward.")
+        self.engine.param_names.update(names)
+        self._known = [(id(param), param.dtype) for param in self._optimized()]
+        self._outsiders = [param for param in self._optimized() if param not in names]
+        for slot in self.slots:
+            slot.accum_dtype = slot.param.dtype
+        has_slot = {slot.param for slot in self.slots}
         return [
             self._add_slot(param, self.engine.communication_data_type, param.dtype, replicated=True)
-            for param in self.engine.module.parameters()
-            if param.is_floating_point() and param.numel() and id(param) not in known
+            for param in names
+            if param.is_floating_point() and param.numel() and param not in has_slot
         ]
 
     def before_update(self) -> None:
@@ -92,6 +110,8 @@ class Stage0(Stage):
     def release(self) -> None:
         for slot in self.slots:
             slot.store = None
+        for param in self._outsiders:
+            param.grad = None
 
     def loss_scale(self) -> float:
         if self.engine.torch_autocast_z0_gradscaler is not None:
@@ -103,8 +123,6 @@ class WholeBuffers(Stage):
     """`BF16_Optimizer`: every rank has whole gradients, in buffers of the optimizer's."""
 
     def make_slots(self) -> list[Slot]:
-        if self.slots:
-            return []
         optimizer = self.optimizer
         check_attributes(optimizer, "bf16_groups fp32_groups_gradients fp32_groups_has_gradients grad_acc_dtype")
         for params, buffers in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
@@ -135,8 +153,6 @@ class Stage1And2(_Partitioned):
         self._is_allocated = False
 
     def make_slots(self) -> list[Slot]:
-        if self.slots:
-            return []
         optimizer = self.optimizer
         for group, params in enumerate(optimizer.round_robin_bit16_groups):
             for param, offset in zip(params, optimizer.round_robin_bit16_offsets[group], strict=True):
@@ -190,8 +206,6 @@ class Stage3(_Partitioned):
         self._is_allocated = False
 
     def make_slots(self) -> list[Slot]:
-        if self.slots:
-            return []
         optimizer = self.optimizer
         return [
             self._add_slot(param, optimizer.get_param_comm_dtype(param), optimizer._grad_accumulation_dtype(param))

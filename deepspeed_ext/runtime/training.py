@@ -19,6 +19,7 @@ from ..monitor.recorder import Recorder
 from ..reduction.agreement import Agreement
 from ..settings import Settings
 from . import wiring
+from .direct_backward import DirectBackward
 from .optimizers import SUBCLASS_OF
 from .stages import stage_of
 from .zero3.fetcher import Fetcher
@@ -33,10 +34,11 @@ class Training:
         self.wiring = wiring.make_wiring(engine, self.stage, settings)
         self.window = Window(self.stage.make_slots(), self.wiring, self.stage)
         wiring.check_ranks_start_alike(engine, self.stage, settings, self.wiring)
+        self.direct_backward = DirectBackward(self.window)
         self.catalog = Catalog(engine.module)
         self.grads = Gradients(self.window, self.catalog, self)
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
-        self.recorder = settings.monitor and Recorder(settings.monitor, self.window, self.catalog, engine)
+        self.recorder = Recorder(settings.monitor, self.window, self.catalog, engine) if settings.monitor else None
         self._model_parts = wiring.model_parallel_channel(engine)
         self.is_model_parallel = self._model_parts is not None or engine.has_moe_layers
 
@@ -61,6 +63,7 @@ class Training:
 
     def destroy(self) -> None:
         self.window.detach()
+        self.direct_backward.stop_watching()
         self.window.reducer.release_buffers()
         while self._undo:
             self._undo.pop()()
@@ -75,8 +78,8 @@ class Training:
         engine, window = self.engine, self.window
         window.check_not_lent("backward()")
         window.check_usable("backward()")
-        if not window.is_open and (added := self.stage.make_slots()):
-            window.add(added)
+        if not window.is_open and self.stage.has_changed():
+            window.add(self.stage.make_slots())
             self.catalog.refresh()
         may_sync = engine.require_backward_grad_sync
         is_boundary = engine.is_gradient_accumulation_boundary()
@@ -193,12 +196,13 @@ class Training:
         self.window.close()
         self.is_complete = self.has_held_back = False
         self._losses.clear()
+        self.direct_backward.forget()
         for param in self.catalog.params.values():
             if param.grad is not None and not param.grad.numel():
                 param.grad = None
 
     def _pace(self, numel: int) -> None:
-        (self.window if self.diversion is None else self.diversion.window).reducer.pace(numel)
+        (self.window if self.diversion is None else self.diversion.window).pace(numel)
 
     def _adopt_parameter_offload(self) -> Fetcher | None:
         offload = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer)

@@ -47,10 +47,18 @@ def make_wiring(engine: Any, stage: Stage, settings: Settings) -> Wiring:
         device=device,
         kernels_for=functools.cache(functools.partial(kernels_for, wanted=wanted)),
         bucket_size=min(bucket_size, _LARGEST_CPU_BUCKET) if device.type == "cpu" else bucket_size,
-        paced=bool(communicating_modules(engine.module)) or any(not getattr(p, "ds_persist", True) for p in params),
+        paced=_may_communicate_in_backward(engine),
         predivide=predivide if predivide != 1 and engine.postscale_gradients() and engine.gradient_average else None,
         call_timeout=settings.call_timeout,
     )
+
+
+def _may_communicate_in_backward(engine: Any) -> bool:
+    """See Note [Rounds]. Where DeepSpeed reduces after backward, models count on running collectives of their own."""
+    stage = engine.zero_optimization_stage()
+    if stage == 0 or (stage == 1 and not engine.zero_overlap_comm()) or communicating_modules(engine.module):
+        return True
+    return any(not getattr(param, "ds_persist", True) for param in engine.module.parameters())
 
 
 def model_parallel_channel(engine: Any) -> Channel | None:
@@ -88,8 +96,9 @@ def check_ranks_start_alike(engine: Any, stage: Stage, settings: Settings, wirin
         f"{len(stage.slots)} parameters to train",
         *(f"{slot.name} of shape {tuple(full_shape(slot.param))}, sent as {slot.comm_dtype}" for slot in stage.slots),
     ]
+    wiring.agreement.note("\n".join(facts), "")
     try:
-        wiring.agreement.meet("\n".join(facts))
+        wiring.agreement.meet("start the engine")
     except RankMismatchError:
         by_fact = zip(*wiring.agreement.collect(facts), strict=False)
         differing = next((list(values) for values in by_fact if len(set(values)) > 1), None)

@@ -4,11 +4,11 @@ import sys
 
 import numpy
 import pytest
+from launching import run
 from matplotlib.image import imread
 
 from deepspeed_ext.cli import main
 from deepspeed_ext.monitor.records import Record
-from launching import run
 
 
 def line(step, norms, **overall):

@@ -46,7 +46,7 @@ accelerator = accelerate.Accelerator()
 model = torch.nn.Linear(2, 1)
 loader = torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=1)
 model, _, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
-model.register_step_hook(lambda engine: print(f"stage {engine.zero_optimization_stage():d} {engine.grads.norms('bias')}"))
+model.register_step_hook(lambda e: print(f"stage {e.zero_optimization_stage():d} {e.grads.norms('bias')}"))
 for x in loader:
     with accelerator.accumulate(model):
         accelerator.backward(model(x).sum())
@@ -63,5 +63,7 @@ def test_accelerates_yaml(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "config.yaml").write_text(YAML)
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    output = run(["accelerate", "launch", "--config_file=config.yaml", *address, "-m", "deepspeed_ext", "train.py"], cwd=tmp_path)
+    output = run(
+        ["accelerate", "launch", "--config_file=config.yaml", *address, "-m", "deepspeed_ext", "train.py"], cwd=tmp_path
+    )
     assert output.count("stage 2 {'bias': 1.0}") == 2 * 3

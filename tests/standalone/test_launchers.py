@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from launching import ROOT, deepspeed_launcher, free_port, output_of, run, started
 
 JOB = Path(__file__).with_name("job.py")
@@ -22,7 +21,9 @@ def test_deepspeed_launcher_runs_an_unedited_script():
 
 
 def test_torchrun():
-    assert_trained(run(["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", JOB]), 2)
+    assert_trained(
+        run(["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", JOB]), 2
+    )
 
 
 @pytest.mark.skipif(not shutil.which("mpirun") and not os.environ.get("CI"), reason="Open MPI is not installed")
@@ -58,7 +59,11 @@ def test_a_killed_or_stalled_rank_ends_the_other(mode):
 
 def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):
     (tmp_path / "test_one.py").write_text("import os\ndef test_one():\n    assert os.environ['RANK'] == '0'\n")
-    run([*deepspeed_launcher(), "--no_local_rank", "--module", "pytest", "-q", "test_one.py"], succeeds=False, cwd=tmp_path)
+    run(
+        [*deepspeed_launcher(), "--no_local_rank", "--module", "pytest", "-q", "test_one.py"],
+        succeeds=False,
+        cwd=tmp_path,
+    )
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

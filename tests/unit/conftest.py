@@ -1,19 +1,20 @@
 """These tests run under the `deepspeed` launcher: every rank runs every test, in the same order."""
 
 import datetime
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import deepspeed
+import harness
 import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import groups
 
-import harness
 from deepspeed_ext.runtime.launch import prepare_environment
 
 TORCH_LINEAR = torch.nn.functional.linear
@@ -43,6 +44,7 @@ def process_group():
         get_accelerator().is_fp16_supported = lambda: True  # it is only slow
     prepare_environment(port=0)
     deepspeed.init_distributed(timeout=datetime.timedelta(seconds=harness.GROUP_TIMEOUT))
+    gc.freeze()  # DeepSpeed collects garbage for each engine, which would walk all that was imported
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,6 @@ import warnings
 
 import pytest
 import torch
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     EACH_STORAGE,
     EVERY_LAYOUT,
@@ -21,6 +19,8 @@ from harness import (
     weights,
     world_size,
 )
+
+from deepspeed_ext import DeepSpeedExtError
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)

@@ -6,10 +6,10 @@ import warnings
 
 import deepspeed
 import pytest
+from harness import Net, assert_identical, initialize, rank, seeded, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.runtime import compat
-from harness import Net, assert_identical, initialize, rank, seeded, train, weights
 
 pytestmark = pytest.mark.ranks(2)
 CLEAN = {

@@ -3,10 +3,10 @@
 import deepspeed
 import pytest
 import torch
+from harness import STAGES, Setup, assert_identical, assert_ours_ran, batch, micro_step, train, weights
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
-from harness import STAGES, Setup, assert_identical, assert_ours_ran, batch, micro_step, train, weights
 
 PATHS = {
     "one expert each": lambda data: [data.rank % 2],

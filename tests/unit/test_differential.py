@@ -6,13 +6,15 @@ import random
 
 import pytest
 import torch
+from harness import DTYPES, Setup, assert_ours_ran, batch, native_collectives
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import DTYPES, Setup, assert_ours_ran, batch, native_collectives
-
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 36))
-pytestmark = [pytest.mark.ranks(1, 2, 3, 4), pytest.mark.filterwarnings("ignore:Initializing zero-element", "ignore:None of the inputs")]
+pytestmark = [
+    pytest.mark.ranks(1, 2, 3, 4),
+    pytest.mark.filterwarnings("ignore:Initializing zero-element", "ignore:None of the inputs"),
+]
 
 
 class Layer(nn.Module):

@@ -20,9 +20,6 @@ from deepspeed.utils import (
     safe_set_full_grad,
 )
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
-import deepspeed_ext
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     DEVICE,
     EVERY_LAYOUT,
@@ -40,6 +37,9 @@ from harness import (
     train,
     weights,
 )
+
+import deepspeed_ext
+from deepspeed_ext import DeepSpeedExtError
 
 adam = functools.partial(torch.optim.AdamW, lr=1e-2)
 FP32_LAYOUTS = [setup for setup in EVERY_LAYOUT if setup.precision == "fp32"]
@@ -299,5 +299,5 @@ def test_a_feature_with_its_own_path_trains_as_stock_and_our_calls_raise(caplog)
     with torch.compiler.set_stance("force_eager"):
         stock = initialize(stock=True, model=seeded(Net), config=config)
         assert_identical(weights(train(ours, 2)), weights(train(stock, 2)))
-    with pytest.raises(DeepSpeedExtError, match="does not support the .deepspeed_ext. settings"):
+    with pytest.raises(DeepSpeedExtError, match=r"does not support the .deepspeed_ext. settings"):
         initialize(model=seeded(Net), config=config | {"deepspeed_ext": {"sync": "step"}})

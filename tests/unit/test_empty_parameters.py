@@ -3,9 +3,6 @@ import functools
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
-from torch import nn
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     EACH_STORAGE,
     STAGES,
@@ -18,6 +15,9 @@ from harness import (
     train,
     weights,
 )
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 SHAPES = {"flat": (0,), "no_rows": (0, 8), "no_columns": (8, 0), "to_nothing.weight": (0, 8), "to_nothing.bias": (0,)}

@@ -4,10 +4,10 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from harness import EACH_STORAGE, Setup, assert_identical, batch, rank, train
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.gradients import export
-from harness import EACH_STORAGE, Setup, assert_identical, batch, rank, train
 
 
 def load(folder):

@@ -5,18 +5,13 @@ import os
 
 import accelerate
 import deepspeed
+import harness
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState, GradientState
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-import deepspeed_ext
-import harness
-from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.integrations.transformers import StepHookCallback
 from harness import (
     DEVICE,
     Batch,
@@ -33,6 +28,11 @@ from harness import (
     world_size,
 )
 from language_models import llama, qwen3_moe, tokens
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import deepspeed_ext
+from deepspeed_ext import DeepSpeedExtError
+from deepspeed_ext.integrations.transformers import StepHookCallback
 
 pytestmark = pytest.mark.ranks(2)
 EMBEDDING = "model.embed_tokens.weight"
@@ -183,8 +183,12 @@ def make_trainer(setup, make_model, folder, steps, callbacks=(), zero_init=False
         model = make_model(lambda build: partitioned(build, path))
         with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
             model.load_state_dict(reference.state_dict())
-    rows = [row.cpu() for number in range(12) for other in range(world_size()) for row in tokens(Batch((number, other)))]
-    return InOrder(model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in rows], callbacks=list(callbacks))
+    rows = [
+        row.cpu() for number in range(12) for other in range(world_size()) for row in tokens(Batch((number, other)))
+    ]
+    return InOrder(
+        model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in rows], callbacks=list(callbacks)
+    )
 
 
 def partitioned(build, path):
@@ -206,7 +210,9 @@ def test_masking_embedding_rows_under_trainer_and_resuming(setup, shared_path):
         engine.grads.set(EMBEDDING, engine.grads.full(EMBEDDING) * (torch.arange(32, device=DEVICE) >= 20)[:, None])
 
     def trainer_for(steps):
-        return make_trainer(setup, llama, shared_path, steps, [StepHookCallback(mask)], save_strategy="steps", save_steps=2)
+        return make_trainer(
+            setup, llama, shared_path, steps, [StepHookCallback(mask)], save_strategy="steps", save_steps=2
+        )
 
     trainer_for(2).train()
     (trainer := trainer_for(3)).train(resume_from_checkpoint=True)
@@ -224,7 +230,9 @@ def test_the_monitor_reaches_trainers_reporting(shared_path):
     trainer = make_trainer(setup, llama, shared_path, 4, config=config, report_to="tensorboard", logging_steps=1)
     trainer.train()
     dist.barrier()
-    expected = [(record["step"], record["norm"][EMBEDDING]) for record in map(json.loads, path.read_text().splitlines())]
+    expected = [
+        (record["step"], record["norm"][EMBEDDING]) for record in map(json.loads, path.read_text().splitlines())
+    ]
     assert [step for step, _ in expected] == [2, 4]
     (events,) = shared_path.rglob("events.out.*")
     scalars = EventAccumulator(str(events)).Reload().Scalars
@@ -236,7 +244,9 @@ def test_the_monitor_reaches_trainers_reporting(shared_path):
 
 def lora_on_experts(build=lambda make: make()):
     targets = ["experts.gate_up_proj", "experts.down_proj"]
-    return peft.get_peft_model(build(qwen3_moe), peft.LoraConfig(r=2, target_parameters=targets, init_lora_weights=False))
+    return peft.get_peft_model(
+        build(qwen3_moe), peft.LoraConfig(r=2, target_parameters=targets, init_lora_weights=False)
+    )
 
 
 @pytest.mark.ranks(2, 4)
@@ -314,5 +324,7 @@ def test_language_models_match_stock_bitwise(setup, make_model):
             engine.backward(lm_loss(engine.train() or engine, batch(number)))
             engine.step()
         engine.eval()
-        results.append(weights(engine) | {"text": engine.generate(tokens(batch(0)), max_new_tokens=3, min_new_tokens=3)})
+        results.append(
+            weights(engine) | {"text": engine.generate(tokens(batch(0)), max_new_tokens=3, min_new_tokens=3)}
+        )
     assert_identical(*results)

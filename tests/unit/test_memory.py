@@ -4,10 +4,9 @@ import os
 import psutil
 import pytest
 import torch
+from harness import DEVICE, STAGES, Setup, batch, micro_step
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
-
-from harness import DEVICE, STAGES, Setup, batch, micro_step
 
 SOAK_STEPS = int(os.environ.get("SOAK_STEPS", 200))
 pytestmark = pytest.mark.ranks(2)
@@ -20,7 +19,12 @@ def census():
     torch.distributed.barrier()
     keys = store.num_keys()
     torch.distributed.barrier()
-    return {"tensors": tensors, "objects": len(gc.get_objects()), "keys": keys, "rss": psutil.Process().memory_info().rss}
+    return {
+        "tensors": tensors,
+        "objects": len(gc.get_objects()),
+        "keys": keys,
+        "rss": psutil.Process().memory_info().rss,
+    }
 
 
 @pytest.mark.timeout(900)
@@ -29,7 +33,9 @@ def test_memory_stays_flat_with_hooks_reads_and_probes(stage, shared_path, capsy
     engine = Setup(stage, bucket=400).engine(ext={"monitor": {"path": str(shared_path / "grads.jsonl")}})
     for kind in ("local", "shard", "full"):
         engine.register_grad_hook(lambda name, grad: grad * 0.5, kind)
-    engine.register_step_hook(lambda engine: (engine.grads.stats(), engine.grads.set("gain", engine.grads.full("gain"))))
+    engine.register_step_hook(
+        lambda engine: (engine.grads.stats(), engine.grads.set("gain", engine.grads.full("gain")))
+    )
 
     def run(steps):
         for number in range(steps):

@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from harness import GROUP_TIMEOUT, STAGES, Net, Setup, batch, rank, train
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
-from harness import GROUP_TIMEOUT, STAGES, Net, Setup, batch, rank, train, world_size
 
 ABSENT = r"ranks? 1(, 2)? "
 

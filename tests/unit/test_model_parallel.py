@@ -8,9 +8,6 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
-from torch import nn
-
-from deepspeed_ext import DeepSpeedExtError, full_param
 from harness import (
     DEVICE,
     DTYPES,
@@ -30,6 +27,9 @@ from harness import (
     world_size,
 )
 from language_models import llama, tokens
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError, full_param
 
 pytestmark = pytest.mark.ranks(2, 4)
 

@@ -6,10 +6,6 @@ import statistics
 import pytest
 import torch
 import torch.distributed as dist
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import nn
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     DEVICE,
     EACH_STORAGE,
@@ -23,6 +19,10 @@ from harness import (
     train,
     weights,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
 
 
 def monitored(setup, path, **settings):

@@ -3,9 +3,9 @@ import math
 
 import pytest
 import torch
+from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Setup, assert_identical, batch, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
-from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Setup, assert_identical, batch, rank, train, weights
 
 NAME = "blocks.1.up.weight"
 

@@ -1,10 +1,10 @@
 import deepspeed
 import pytest
 import torch
+from harness import DEVICE, STAGES, Net, Setup, assert_close, assert_identical, batch, from_all_ranks, train
 from torch import nn
 
 from deepspeed_ext import full_param, full_shape
-from harness import DEVICE, STAGES, Net, Setup, assert_close, assert_identical, batch, from_all_ranks, train
 
 
 def test_before_initialize_under_zero_init():

@@ -6,9 +6,6 @@ import deepspeed
 import numpy
 import pytest
 import torch
-from torch import nn
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     DEVICE,
     DTYPES,
@@ -26,6 +23,9 @@ from harness import (
     weights,
     world_size,
 )
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
 
 SELECTED = ["embed.weight", "blocks.1.up.weight", "frozen.weight"]
 

@@ -5,8 +5,6 @@ import functools
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     EACH_STORAGE,
     EVERY_LAYOUT,
@@ -26,6 +24,8 @@ from harness import (
     weights,
     world_size,
 )
+
+from deepspeed_ext import DeepSpeedExtError
 
 
 def check_every_read(engine, twin):

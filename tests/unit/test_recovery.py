@@ -3,9 +3,9 @@
 import contextlib
 
 import pytest
+from harness import EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
-from harness import EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
 
 
 class Failure(Exception):

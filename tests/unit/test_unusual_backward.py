@@ -5,10 +5,9 @@ import functools
 import deepspeed
 import pytest
 import torch
+from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, train
 
 
 class Model(nn.Module):

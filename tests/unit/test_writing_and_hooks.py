@@ -4,8 +4,6 @@ import collections
 
 import pytest
 import torch
-
-from deepspeed_ext import DeepSpeedExtError
 from harness import (
     DEVICE,
     EACH_STORAGE,
@@ -22,6 +20,8 @@ from harness import (
     train,
     weights,
 )
+
+from deepspeed_ext import DeepSpeedExtError
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)

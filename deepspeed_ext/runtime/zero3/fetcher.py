@@ -70,7 +70,7 @@ class Fetcher:
         self._in_backward: dict[int, list[Call]] = {}  # by autograd's graph task
         self._pinned: dict[int, Any] = {}
         self._recomputed: list[Any] = []
-        self._recomputing = False
+        self._recomputing = self._is_probing = False
         self._mismatches = agreement.mismatches
 
     def begin_forward(self, unit: Unit, params: list[Any]) -> None:
@@ -95,7 +95,7 @@ class Fetcher:
         call.end = next(self._clock)
         if inside_autograd():
             # A checkpoint keeps a frozen weight itself rather than its data, and compares shapes when it is through.
-            frozen = [param for param in call.params if not param.requires_grad]
+            frozen = [param for param in call.params if not param.requires_grad or self._is_probing]
             self._hold(frozen)
             self._recomputed += frozen
         self._release(call.params)
@@ -124,12 +124,12 @@ class Fetcher:
             self.pin(call.params)
 
     def pin(self, params: list[Any]) -> None:
-        """Keep whole parameters so until the next backward through the engine is over."""
+        """Keep whole parameters so until the update, or the end of the probe: any backward till then may need them."""
         fresh = [param for param in params if param.ds_id not in self._pinned]
         self._pinned.update((param.ds_id, param) for param in fresh)
         self._hold(fresh)
 
-    def unpin_all(self) -> None:
+    def _unpin_all(self) -> None:
         pinned, self._pinned = self._pinned, {}
         self._release(list(pinned.values()))
 
@@ -166,14 +166,16 @@ class Fetcher:
         kept: list[Any] = []
         for param, partition in partitions:
             param.partition = self._partition_later(param, partition, kept)
+        self._is_probing = True
         try:
             yield
         finally:
+            self._is_probing = False
             for param, partition in partitions:
                 param.partition = partition
             for task in list(self._in_backward):  # left by a backward that raised
                 self._end_task(task)
-            self.unpin_all()
+            self._unpin_all()
             for param in kept:
                 if not is_gathered_by_user(param):
                     param.partition()

@@ -41,7 +41,7 @@ class _WatchedParameters(ZeROOrderedDict):
     on_read: Callable[[str, Any], None]
 
     def __getitem__(self, key: str) -> Any:
-        param = dict.__getitem__(self, key)
+        param: Any = dict.__getitem__(self, key)
         if not torch.compiler.is_compiling():
             self.on_read(key, param)
         return param
@@ -140,8 +140,9 @@ def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
         try:
             if not call.params and not unit.is_root:
                 return None
-            if _is_opaque(output):
+            if _may_hide_backward(output, call.params):
                 fetcher.pin(call.params)
+            if torch._C._are_functorch_transforms_active():
                 return None
             return apply_to_tensors_only(lambda tensor: _announce(tensor, lambda: fetcher.begin_backward(call)), output)
         finally:
@@ -153,11 +154,24 @@ def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
     ]
 
 
-def _is_opaque(output: Any) -> bool:
-    """Whether backward may come without warning."""
-    if not torch.is_grad_enabled() or output is None:
+def _may_hide_backward(output: Any, params: list[Any]) -> bool:
+    """Whether backward may come without warning: through an object, or a result that the module has put elsewhere."""
+    if not torch.is_grad_enabled():
         return False
-    return torch._C._are_functorch_transforms_active() or not isinstance(output, torch.Tensor | tuple | list | dict)
+    if torch._C._are_functorch_transforms_active():
+        return True
+    leaves = list(_leaves(output))
+    if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves):
+        return True
+    return not any(getattr(leaf, "requires_grad", False) for leaf in leaves) and any(p.requires_grad for p in params)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 def _announce(tensor: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:

@@ -36,10 +36,12 @@ class Pool:
     def is_missing(self, param: Any) -> bool:
         return param.ds_status is NOT_AVAILABLE and param.ds_id not in self._arrivals
 
+    @torch.inference_mode(False)  # training may use what an evaluation has gathered
     @torch.no_grad()
     def request(self, params: Iterable[Any]) -> None:
         """Start gathering parameters that are missing. The ranks must have agreed on them."""
-        plain, special = [], []
+        plain: list[Any] = []
+        special: list[Any] = []
         for param in params:
             if param.ds_numel == 0:
                 param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
@@ -98,7 +100,7 @@ class Pool:
         def wait() -> None:
             for param in params:
                 del self._arrivals[param.ds_id]
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 finish()
 
         self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
