@@ -49,6 +49,6 @@ def test_a_killed_build_blocks_nobody_and_ranks_build_once(tmp_path):
 def test_without_a_compiler_there_is_one_warning_or_an_error_on_demand(tmp_path):
     code = USE_KERNELS + 'kernels_for(torch.device("cpu"), "native")'
     output = start(tmp_path, code, CXX="no-such-compiler").communicate()[0]
-    assert output.count("using slower torch operations") == 1
+    assert output.count("deepspeed_ext: using slower torch operations") == 1
     assert "torch" in output.splitlines()
     assert "KernelError" in output and "'no-such-compiler' was not found" in output.splitlines()[-1]
