@@ -13,7 +13,7 @@ from .integrations import peft, trainer_reports
 from .runtime.compat import check_deepspeed, with_globals
 from .runtime.config_file import read_config
 from .runtime.engine import Engine, HybridEngine
-from .runtime.launch import prepare_environment
+from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import DualPipeVEngine, PipelineEngine
 
 _stock_initialize = inspect.unwrap(deepspeed.initialize)
@@ -30,6 +30,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     given = call.arguments
     _read_config_argument(given)
     prepare_environment(given["distributed_port"])
+    linger_at_exit()
     build = with_globals(
         _stock_initialize,
         DeepSpeedEngine=Engine,

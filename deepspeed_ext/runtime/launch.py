@@ -1,13 +1,22 @@
-"""Starts that `deepspeed.initialize` does not handle by itself."""
+"""Starts that `deepspeed.initialize` does not handle by itself, and a clean exit."""
 
+import atexit
+import functools
 import os
 import socket
+import time
 
 import torch.distributed
 from deepspeed import comm
 
 _RENDEZVOUS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 _UNDER_MPI = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK", "MV2_COMM_WORLD_SIZE")
+
+
+@functools.cache
+def linger_at_exit() -> None:
+    """gloo's threads need the GIL to drop a finished collective, and abort the process if Python is shutting down."""
+    atexit.register(time.sleep, 0.1)
 
 
 def prepare_environment(port: int) -> None:

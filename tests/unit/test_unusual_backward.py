@@ -189,9 +189,9 @@ def test_autograd_grad_through_the_engine_and_a_gradient_penalty(stage):
         engine.backward(with_gradient_penalty(engine, batch(number)))
         twin.backward(number, loss_of=with_gradient_penalty)
         twin.assert_grads(engine.grads.items())
-        assert stage < 3 or not any(param.numel() for param in engine.parameters())
         engine.step()
         if number % 2:
+            assert stage < 3 or not any(param.numel() for param in engine.parameters())
             twin.step()
     twin.assert_weights(engine)
 

@@ -12,6 +12,7 @@ from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
+from ...gradients.window import inside_autograd
 from .fetcher import Fetcher, Unit
 from .params import NOT_AVAILABLE
 from .pool import is_resident
@@ -156,7 +157,7 @@ def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
 
 def _may_hide_backward(output: Any, params: list[Any]) -> bool:
     """Whether backward may come without warning: through an object, or a result that the module has put elsewhere."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or (output is None and inside_autograd()):  # a recomputation stops early
         return False
     if torch._C._are_functorch_transforms_active():
         return True
