@@ -30,9 +30,17 @@ def pytest_report_teststatus(report):
         return report.outcome if report.when == "call" else "", "", ""
 
 
+def rank_counts(item):
+    if mark := item.get_closest_marker("ranks"):
+        return mark.args
+    # A third rank adds uneven partitions. To save time, the differential test alone tries them in these set-ups.
+    setup = getattr(getattr(item, "callspec", None), "params", {}).get("setup")
+    return (2,) if setup and (setup.stage == 0 or (setup.precision != "fp32" and not setup.offload)) else (2, 3)
+
+
 def pytest_collection_modifyitems(config, items):
     size = int(os.environ.get("WORLD_SIZE", "1"))
-    fits = [size in (mark.args if (mark := item.get_closest_marker("ranks")) else (2, 3)) for item in items]
+    fits = [size in rank_counts(item) for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
     items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
 
