@@ -54,9 +54,8 @@ def make_wiring(engine: Any, stage: Stage, settings: Settings) -> Wiring:
 
 
 def _may_communicate_in_backward(engine: Any) -> bool:
-    """See Note [Rounds]. Where DeepSpeed reduces after backward, models count on running collectives of their own."""
-    stage = engine.zero_optimization_stage()
-    if stage == 0 or (stage == 1 and not engine.zero_overlap_comm()) or communicating_modules(engine.module):
+    """See Note [Rounds]. Any model might, and on stage 0 waiting for the end of backward costs no memory."""
+    if not engine.zero_optimization() or communicating_modules(engine.module):
         return True
     return any(not getattr(param, "ds_persist", True) for param in engine.module.parameters())
 

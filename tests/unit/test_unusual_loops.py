@@ -126,7 +126,7 @@ class Contrastive(Small):
         return (self.second(self.third(x)) if data.rank == 0 else x).square().mean()
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_model_with_its_own_collective_in_backward(stage):
     def make(communicates):
         model = Contrastive()
@@ -134,7 +134,9 @@ def test_a_model_with_its_own_collective_in_backward(stage):
         return model
 
     setup = Setup(stage, bucket=10)
-    setup.twin(lambda: make(False)).train(2).assert_weights(train(setup.engine(lambda: make(True)), 2))
+    engine = setup.engine(lambda: make(True))
+    engine.require_backward_grad_sync = stage == 0  # the other stages would reduce during backward
+    setup.twin(lambda: make(False)).train(2).assert_weights(train(engine, 2))
 
 
 class Reordered(Small):
