@@ -17,7 +17,7 @@ unit = $(call launch,$(1)) --module pytest -q
 .PHONY: demo test lint bench fuzz soak gpu-check
 
 demo: $(READY)
-	$(call launch,$(RANKS)) examples/demo.py $(if $(MODEL),--model $(MODEL))
+	@$(call launch,$(RANKS)) examples/demo.py $(if $(MODEL),--model $(MODEL))
 	deepspeed-ext report out/demo/grads.jsonl --plot out/demo/report.png
 
 test: $(READY)

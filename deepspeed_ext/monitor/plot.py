@@ -31,6 +31,10 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
             axes.semilogy(
                 history.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1
             )
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
+            if numpy.nanmax(values) < 100 * values[values > 0].min():
+                axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
         else:
             axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", va="center", color="gray")
             axes.set_yticks([])

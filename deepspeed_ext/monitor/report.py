@@ -61,6 +61,7 @@ def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
     first = numpy.nanmedian(numpy.where(norms[:tenth] > 0, norms[:tenth], numpy.nan), axis=0)
     last = numpy.array([_median_of_last(column, tenth) for column in norms.T])
     typical = numpy.nanmedian(last[last > 0])
+    healthy = SPIKE * numpy.nanmedian(first)  # one that only catches up with the others is not exploding
     vanishing, exploding = [], []
     for name, start, end in zip(history.names, first, last, strict=True):
         change = f"{start:.3g} -> {end:.3g}"
@@ -69,7 +70,7 @@ def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
             vanishing.append(Finding(numpy.inf, name, change if start > 0 else "always zero: is it used?"))
         elif start / end >= DRIFT:
             vanishing.append(Finding(start / end, name, change))
-        elif end / start >= DRIFT:
+        elif end / start >= DRIFT and end >= healthy:
             exploding.append(Finding(end / start, name, change))
         elif typical / end >= OUT_OF_LINE:
             vanishing.append(Finding(typical / end, name, contrast))

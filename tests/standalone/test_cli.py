@@ -23,6 +23,7 @@ def eventful_run(steps=200, bystanders=20):
         norms = {f"calm.{i}": norm for i, norm in enumerate(rng.lognormal(-3, 0.2, bystanders))}
         norms |= {"fades": 0.1 * 0.95**step, "grows": 0.01 * 1.04**step, "jumps": 9.0 if step == 77 else 0.05}
         norms |= {"unused": 0.0, "starts.at.zero": 0.02 * (step > 1), 'odd"%s$': 0.05}
+        norms["catches.up"] = min(1e-5 * 1.1**step, 0.05)
         if step == 30:
             spoiled = [{"name": "calm.0", "rank": 0, "micro_step": 0}]
             yield line(step, norms | {"calm.0": math.inf}, nonfinite=spoiled, loss_scale_overflow=True)
@@ -46,7 +47,7 @@ def test_findings_and_plot(tmp_path, capsys):
     (path := tmp_path / "grads.jsonl").write_text("".join(eventful_run())[:-25])
     text = report(capsys, path, "--plot", tmp_path / "out.png")
     assert names_by_section(text) == {"Vanishing": ["unused", "fades"], "Exploding": ["grows"], "Spikes": ["jumps"]}
-    assert "199 records of 26 parameters" in text and "cut off or damaged: 1" in text and "at step 77" in text
+    assert "199 records of 27 parameters" in text and "cut off or damaged: 1" in text and "at step 77" in text
     assert "first at step 150, in calm.3 (rank 1, micro-step 2). Updates hit: 2." in text
     picture = imread(tmp_path / "out.png")
     assert len(numpy.unique(picture.reshape(-1, 4), axis=0)) > 200
