@@ -1,6 +1,7 @@
 """The `deepspeed-ext` command."""
 
 import argparse
+import os
 import sys
 
 from . import __version__
@@ -29,10 +30,10 @@ def _report(file: str, plot: str | None) -> int:
     from .monitor.report import write_report
 
     history = read_history(file)
-    print(write_report(history))
+    _say(write_report(history))
     if plot is not None:
         draw(history, plot)
-        print(f"\nThe plot is in {plot}")
+        _say(f"\nThe plot is in {plot}")
     return 0
 
 
@@ -41,9 +42,17 @@ def _doctor() -> int:
 
     all_is_well = True
     for subject, finding, is_well in checks():
-        print(f"{'ok' if is_well else 'FAIL':5}{subject:15}{finding}", flush=True)
+        _say(f"{'ok' if is_well else 'FAIL':5}{subject:15}{finding}")
         all_is_well &= is_well
     return 0 if all_is_well else 1
+
+
+def _say(text: str) -> None:
+    """A reader that has left, as `head` does, stops neither the plot nor the checks."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":

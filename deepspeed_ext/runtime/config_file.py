@@ -44,11 +44,15 @@ def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool)
     config = source if isinstance(source, Mapping) else _load(source)
     if not isinstance(config, Mapping):
         raise ConfigError(f"The config in {source} must be an object, not a {type(config).__name__}.")
+    if not config and config is not source:
+        raise ConfigError(f"The config file {source} is empty.")
     autos: list[str] = []
     mended = _mend(config, "", autos)
     _check_keys(mended)
     _check_autos(autos, uses_own_optimizer, uses_own_scheduler)
     _check_types(mended)
+    if mended.get("gradient_clipping", 0) is None and (uses_own_optimizer or "optimizer" in mended):
+        raise ConfigError('Config key "gradient_clipping" is null, which fails at the first step. 0 turns it off.')
     return config if isinstance(config, dict) and repr(mended) == repr(dict(config)) else mended
 
 

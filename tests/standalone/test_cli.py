@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import subprocess
 import sys
 
 import numpy
@@ -92,6 +94,16 @@ def test_files_that_are_not_ours(content, message, tmp_path, capsys):
     if content is not None:
         (tmp_path / "file").write_bytes(content)
     assert message in report(capsys, tmp_path / "file", status=1)
+
+
+def test_a_closed_pipe_is_no_error_and_the_plot_is_still_drawn(tmp_path):
+    (path := tmp_path / "grads.jsonl").write_text(line(5, {"a": 1.0}))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["deepspeed-ext", "report", path, "--plot", tmp_path / "out.png"]
+    with open(writer, "w") as pipe:
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert result.returncode == 0 and "BrokenPipe" not in result.stderr and (tmp_path / "out.png").exists()
 
 
 def test_importing_the_package_loads_and_patches_nothing():

@@ -53,6 +53,7 @@ WRONG = {
     r'"gradient_accumulation_steps" is "auto"': {"gradient_accumulation_steps": "auto"},
     r'"optimizer\.params\.lr" is "auto"': {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}},
     r"\"gradient_clipping\" must be a number, not '1,5'": {"gradient_clipping": "1,5"},
+    r'"gradient_clipping" is null': {"gradient_clipping": None},
     r"\"deepspeed_ext\.snyc\". Did you mean 'sync'": {"deepspeed_ext": {"snyc": "step"}},
     r'"deepspeed_ext\.sync" must be "backward" or "step", not .auto': {"deepspeed_ext": {"sync": "auto"}},
     r'"deepspeed_ext\.call_timeout" must be a positive': {"deepspeed_ext": {"call_timeout": 0}},
@@ -81,11 +82,17 @@ def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
         assert train(start(CLEAN | change), 1).global_steps == 1
 
 
+def test_a_path_inside_the_config(tmp_path):
+    train(start(CLEAN | {"deepspeed_ext": {"monitor": {"path": tmp_path / "grads.jsonl"}}}), 1)
+    assert (tmp_path / "grads.jsonl").exists() == (rank() == 0)
+
+
 def test_unreadable_files_are_named(tmp_path):
     for name, text, message in [
         ("cut", TEXT[:60], "Cannot read the config file .*cut"),
         ("twice", '{"a": 1, "a": 2}', "twice.*Duplicate keys"),
         ("list", "[1]", "must be an object"),
+        ("blank", "\n", "blank is empty"),
         ("missing", None, "missing does not exist"),
     ]:
         if text:
