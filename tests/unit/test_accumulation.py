@@ -204,3 +204,14 @@ def test_gradients_cleared_by_hand_in_mid_window_are_not_lost_in_silence(stage):
     engine.module.blocks.zero_grad()
     with pytest.warns(UserWarning, match="earlier micro-batches are lost"):
         micro_step(engine, 1)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("setup", [Setup(0, gas=2), Setup(0, gas=2, sync="backward"), Setup(1, gas=2)], ids=str)
+def test_a_submodules_zero_grad_in_mid_window_warns(setup, set_to_none, monkeypatch):
+    engine, warnings = setup.engine(), []
+    monkeypatch.setattr("deepspeed_ext.gradients.exposure.warn", warnings.append)
+    micro_step(engine, 0)
+    engine.module.blocks[0].zero_grad(set_to_none)
+    micro_step(engine, 1)
+    assert len(warnings) == 1 and "blocks.0" in warnings[0]

@@ -3,7 +3,9 @@
 import deepspeed
 import pytest
 import torch
-from harness import STAGES, Setup, assert_identical, assert_ours_ran, batch, micro_step, train, weights
+import torch.distributed.nn.functional as differentiable
+from harness import STAGES, Setup, assert_close, assert_identical, assert_ours_ran, batch, micro_step, train, weights
+from small_model import Small
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
@@ -120,3 +122,39 @@ def test_an_unused_parameter_holds_no_bucket_back(stage):
         )
     engine.backward(engine(batch(0).randn(2, 10)).sum())
     assert len(held) == 12 and max(held) == 2
+
+
+class Contrastive(Small):
+    def forward(self, data):
+        x = self.first(data.randn(2, 6))
+        x = x + 0 * differentiable.all_reduce(x) if self.communicates else x
+        return (self.second(self.third(x)) if data.rank == 0 else x).square().mean()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_a_model_with_its_own_collective_in_backward(stage):
+    def make(communicates):
+        model = Contrastive()
+        model.third, model.communicates = nn.Linear(6, 6), communicates
+        return model
+
+    setup = Setup(stage, bucket=10)
+    engine = setup.engine(lambda: make(True))
+    engine.require_backward_grad_sync = stage == 0  # the other stages would reduce during backward
+    setup.twin(lambda: make(False)).train(2).assert_weights(train(engine, 2))
+
+
+class Reordered(Small):
+    def forward(self, data):
+        first, second = (self.first, self.second)[:: -1 if data.rank else 1]
+        return second(first(data.randn(2, 6))).square().mean()
+
+
+def test_a_full_hook_gets_whole_gradients_when_ranks_differ_in_order():
+    setup, calls = Setup(2, bucket=10), []
+    engine, twin = setup.engine(Reordered), setup.twin(Reordered)
+    engine.register_grad_hook(lambda name, grad: calls.append((name, grad)))
+    engine.backward(engine(batch(0)))
+    twin.backward(0)
+    assert len(calls) == 4
+    assert_close(dict(calls), {name: twin.grad(name) for name, _ in calls})

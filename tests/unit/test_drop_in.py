@@ -1,7 +1,6 @@
 """With no new feature in use, the engine is DeepSpeed's."""
 
 import argparse
-import copy
 import functools
 import inspect
 import json
@@ -23,7 +22,6 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from harness import (
     DEVICE,
     EVERY_LAYOUT,
-    STAGES,
     Net,
     Setup,
     assert_close,
@@ -161,35 +159,6 @@ def test_stage_3_gradients_stay_readable_after_the_step():
         assert_close({"g": read(ours.module.embed.weight)}, {"g": read(stock.module.embed.weight)})
 
 
-@pytest.mark.parametrize(
-    "setup", [*(Setup(stage, gas=2) for stage in STAGES), Setup(2, "fp16"), Setup(0, "fp16")], ids=str
-)
-def test_backward_called_on_the_loss(setup):
-    engine = setup.engine()
-    if setup.precision == "fp16":
-        with pytest.raises(DeepSpeedExtError, match="must be scaled"):
-            engine(batch(9)).backward()
-    for number in range(2 * setup.gas):
-        inputs = [param for param in engine.parameters() if param.requires_grad] if number == 1 else None
-        engine.scale(engine(batch(number))).backward(inputs=inputs)
-        engine.step()
-    setup.twin().train(2).assert_weights(engine)
-
-
-@pytest.mark.parametrize("stage", STAGES)
-def test_backward_that_bypasses_the_engine_is_still_reduced(stage):
-    setup = Setup(stage)
-    engine, twin = setup.engine(), setup.twin()
-    engine.module(batch(0)).backward()
-    engine.backward(engine(batch(1)))
-    engine.module(batch(2)).backward()
-    engine.step()
-    for number in range(3):
-        twin.backward(number)
-    twin.step()
-    twin.assert_weights(engine)
-
-
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_step_called_on_the_returned_optimizer(stage):
     setup = Setup(stage, clip=0.5)
@@ -199,34 +168,6 @@ def test_step_called_on_the_returned_optimizer(stage):
         engine.optimizer.step()
         engine.optimizer.zero_grad()
     setup.twin().train(2).assert_weights(engine)
-
-
-def test_stage_0_takes_edits_to_grad_and_late_changes_to_the_model():
-    def run(stock):
-        engine = Setup(0, gas=2).engine(stock=stock)
-        model = engine.module
-        for number in range(6):
-            if number == 2:
-                model.frozen.requires_grad_(True)
-                model.head.bias = torch.nn.Parameter(torch.zeros(11, device=DEVICE))
-                engine.optimizer.add_param_group({"params": [model.head.bias]})
-            engine.backward(engine(batch(number)))
-            model.embed.weight.grad.mul_(2)
-            model.blocks[0].up.bias.grad = model.blocks[0].up.bias.grad * 3
-            if number % 2:
-                model.gain.grad = None
-            engine.step()
-        return weights(engine)
-
-    assert_close(run(stock=False), run(stock=True))
-
-
-def test_hooks_added_after_initialize_still_find_grad():
-    engine, seen = Setup(2).engine(), []
-    for param in engine.module.blocks.parameters():
-        param.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.shape == param.shape))
-    train(engine, 1)
-    assert seen == [True] * 12
 
 
 def test_evaluation_submodule_calls_and_gathers_between_steps():
@@ -246,31 +187,6 @@ def test_evaluation_submodule_calls_and_gathers_between_steps():
                 assert model(batch(9)).item() == pytest.approx(twin.model(batch(9)).item(), rel=1e-4)
             assert_close({"y": model.blocks[1](x)}, {"y": twin.model.blocks[1](x)})
     twin.assert_weights(engine)
-
-
-def test_offload_states_and_back():
-    setup = Setup(3, "bf16")
-    engine = train(setup.engine(lambda: Net().requires_grad_(True)), 1)
-    kinds = deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum
-    engine.offload_states(include=[kinds.lp_grads, kinds.contiguous_grad_buffer], pin_memory=False)
-    engine.reload_states()
-    setup.twin(lambda: Net().requires_grad_(True)).train(2).assert_weights(train(engine, 1, start=1))
-
-
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_second_engine_takes_over_a_model(stage):
-    setup, plain_sgd = Setup(stage), functools.partial(torch.optim.SGD, lr=0.1)
-    model = train(setup.engine(make_optimizer=plain_sgd), 1).module
-    second = initialize(model=model, optimizer=plain_sgd(model.parameters()), config=setup.config())
-    setup.twin(make_optimizer=plain_sgd).train(3).assert_weights(train(second, 2, start=1))
-    assert deepspeed_ext.get_engine(model) is second
-
-
-def test_a_copy_of_the_model_is_its_own():
-    engine = Setup(0).engine()
-    engine.backward(engine(batch(0)))
-    copy.deepcopy(engine.module).zero_grad()
-    assert engine.grads.norms()["gain"] > 0
 
 
 def test_signature_config_in_args_and_results(shared_path):

@@ -23,7 +23,9 @@ from harness import (
     weights,
     world_size,
 )
+from small_model import Small
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext import DeepSpeedExtError
 
@@ -211,3 +213,19 @@ def test_wrong_uses_are_named():
             with pytest.raises(DeepSpeedExtError, match=message):
                 call()
     Setup(3).twin().train(1).assert_weights(train(engine, 1))
+
+
+class WithPositions(Small):
+    def forward(self, data):
+        x = data.randn(6, 6) + self.second.weight
+        return checkpoint(self.first, x, use_reentrant=True).square().mean()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_probe_through_a_checkpoint_that_only_another_weight_feeds(stage):
+    setup = Setup(stage)
+    engine, twin = setup.engine(WithPositions), setup.twin(WithPositions)
+    with engine.probe("first.weight") as probe:
+        engine.backward(engine(batch(0)))
+    twin.backward(0)
+    assert_close(dict(probe.grads.items()), {"first.weight": twin.grad("first.weight")})

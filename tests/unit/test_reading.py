@@ -18,6 +18,7 @@ from harness import (
     assert_ours_ran,
     batch,
     from_all_ranks,
+    micro_step,
     native_collectives,
     rank,
     train,
@@ -238,3 +239,16 @@ def test_safe_get_full_grad_agrees(setup):
     engine.backward(engine(batch(0)))
     for name, grad in engine.grads.items():
         assert_identical(safe_get_full_grad(engine.module.get_parameter(name)), grad)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_evaluation_and_reads_in_inference_mode(stage):
+    setup = Setup(stage, gas=2, sync="step")
+    engine = setup.engine()
+    for number in range(4):
+        with torch.inference_mode():
+            engine(batch(9))
+            if number % 2:
+                assert max(engine.grads.norms().values()) > 0
+        micro_step(engine, number)
+    setup.twin().train(2).assert_weights(engine)

@@ -1,13 +1,17 @@
 """Models and backward passes that plain PyTorch accepts."""
 
+import dataclasses
 import functools
 
 import deepspeed
 import pytest
 import torch
-from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, train
+from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, sgd, train
+from small_model import LOSSES, Small, penalty, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from deepspeed_ext import DeepSpeedExtError
 
 
 class Model(nn.Module):
@@ -206,3 +210,56 @@ def test_stage_3_holds_few_modules_at_a_time():
             )
         train(engine, 3)
         assert max(whole) == 2, rank()
+
+
+def test_complex_parameters_are_refused_by_name():
+    with pytest.raises(DeepSpeedExtError, match="weight is complex"):
+        Setup(0).engine(lambda: nn.Linear(2, 2, dtype=torch.complex64), sgd)
+
+
+def test_stage_3_takes_a_penalty_in_a_second_backward():
+    setup = Setup(3)
+    engine, twin = setup.engine(Small), setup.twin(Small)
+    later = penalty(engine, batch(0))
+    engine.backward(plain(engine, batch(0)))
+    engine.backward(later)
+    twin.backward(0, loss_of=LOSSES["penalised"])
+    twin.assert_grads(engine.grads.items())
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+
+
+class Secretive(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.weight = way, nn.Parameter(torch.randn(6, 6))
+
+    def forward(self, x):
+        self.aux = x @ self.weight
+        return {"box": Box(self.aux), "box in a tuple": (Box(self.aux), 1), "nothing": None, "indices": x.argmax()}[
+            self.way
+        ]
+
+
+class WithSecret(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.first, self.secretive = nn.Linear(6, 6), Secretive(way)
+
+    def forward(self, data):
+        self.secretive(self.first(data.randn(2, 6)))
+        return vars(self.secretive).pop("aux").square().mean()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["box", "box in a tuple", "nothing", "indices"])
+def test_stage_3_modules_whose_results_leave_unseen(way):
+    setup = Setup(3)
+    engine, twin = setup.engine(lambda: WithSecret(way)), setup.twin(lambda: WithSecret(way))
+    for number, loss in enumerate([engine(batch(0)), engine(batch(1))]):
+        engine.backward(loss)
+        twin.backward(number)
+    twin.assert_grads(engine.grads.items())

@@ -1,0 +1,102 @@
+"""Changes to the model, the optimizer or the place of their state after `initialize`."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from harness import DEVICE, Net, Setup, assert_close, batch, initialize, micro_step, train, weights
+from small_model import Small, plain
+from torch import nn
+
+import deepspeed_ext
+
+
+def test_stage_0_takes_edits_to_grad_and_late_changes_to_the_model():
+    def run(stock):
+        engine = Setup(0, gas=2).engine(stock=stock)
+        model = engine.module
+        for number in range(6):
+            if number == 2:
+                model.frozen.requires_grad_(True)
+                model.head.bias = torch.nn.Parameter(torch.zeros(11, device=DEVICE))
+                engine.optimizer.add_param_group({"params": [model.head.bias]})
+            engine.backward(engine(batch(number)))
+            model.embed.weight.grad.mul_(2)
+            model.blocks[0].up.bias.grad = model.blocks[0].up.bias.grad * 3
+            if number % 2:
+                model.gain.grad = None
+            engine.step()
+        return weights(engine)
+
+    assert_close(run(stock=False), run(stock=True))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_stage_0_clears_a_parameter_outside_the_model(precision):
+    outsider = nn.Parameter(torch.ones(1, device=DEVICE, dtype=torch.bfloat16 if precision == "bf16" else None))
+    engine = Setup(0, precision).engine(Small, lambda params: torch.optim.SGD([*params, outsider], lr=0.125))
+    for number in range(4):
+        engine.backward(plain(engine, batch(number)) + outsider.sum())
+        engine.step()
+    assert outsider.item() == 0.5
+
+
+def test_stage_0_follows_a_cast_and_a_replaced_parameter():
+    setup = Setup(0)
+    engine, twin = setup.engine(Small), Setup(0, "bf16").twin(Small)
+    layer, params = engine.module.first, engine.optimizer.param_groups[0]["params"]
+    layer.weight = params[1] = nn.Parameter(layer.weight.detach().clone())
+    engine.module.bfloat16()
+    before = weights(engine)["first.weight"]
+    engine.backward(plain(engine, batch(0)))
+    twin.backward(0, loss_of=plain)
+    twin.assert_grads(engine.grads.items())
+    engine.step()
+    assert not torch.equal(weights(engine)["first.weight"], before)
+
+
+def test_hooks_added_after_initialize_still_find_grad():
+    engine, seen = Setup(2).engine(), []
+    for param in engine.module.blocks.parameters():
+        param.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.shape == param.shape))
+    train(engine, 1)
+    assert seen == [True] * 12
+
+
+def test_offload_states_and_back():
+    setup = Setup(3, "bf16")
+    engine = train(setup.engine(lambda: Net().requires_grad_(True)), 1)
+    kinds = [OffloadStateTypeEnum.lp_grads, OffloadStateTypeEnum.contiguous_grad_buffer]
+    engine.offload_states(include=kinds, pin_memory=False)
+    engine.reload_states()
+    setup.twin(lambda: Net().requires_grad_(True)).train(2).assert_weights(train(engine, 1, start=1))
+
+
+def test_stage_3_keeps_a_window_across_offload_states(monkeypatch):
+    setup, move = Setup(3, gas=2), torch.Tensor.to
+    engine = setup.engine()
+    micro_step(engine, 0)
+    with monkeypatch.context() as patch:  # between devices a move copies
+        patch.setattr(torch.Tensor, "to", lambda *args, **kwargs: move(*args, **kwargs).clone())
+        engine.offload_states(include=[OffloadStateTypeEnum.lp_grads], pin_memory=False)
+        engine.reload_states()
+    micro_step(engine, 1)
+    setup.twin().train(1).assert_weights(engine)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_second_engine_takes_over_a_model(stage):
+    setup, plain_sgd = Setup(stage), functools.partial(torch.optim.SGD, lr=0.1)
+    model = train(setup.engine(make_optimizer=plain_sgd), 1).module
+    second = initialize(model=model, optimizer=plain_sgd(model.parameters()), config=setup.config())
+    setup.twin(make_optimizer=plain_sgd).train(3).assert_weights(train(second, 2, start=1))
+    assert deepspeed_ext.get_engine(model) is second
+
+
+def test_a_copy_of_the_model_is_its_own():
+    engine = Setup(0).engine()
+    engine.backward(engine(batch(0)))
+    copy.deepcopy(engine.module).zero_grad()
+    assert engine.grads.norms()["gain"] > 0
