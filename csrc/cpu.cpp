@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "plan.h"
 #include "simd.h"
@@ -66,6 +67,14 @@ double move_tile(const Segment& segment, const Tile& tile, float scale) {
   return total;
 }
 
+template <typename T>
+double copy_tile(const Segment& segment, const Tile& tile, float) {
+  T* target = static_cast<T*>(segment.target) + tile.target_offset;
+  std::memcpy(target, static_cast<const T*>(segment.source) + tile.source_offset, tile.count * sizeof(T));
+  std::fill_n(target + tile.count, tile.padding, static_cast<T>(0.0f));
+  return 0;
+}
+
 template <typename T, bool kDetailed>
 Stats measure_tile(const Segment& segment, const Tile& tile) {
   const T* source = static_cast<const T*>(segment.source) + tile.source_offset;
@@ -105,7 +114,8 @@ void move_on_cpu(const Segments& segments, Dtype source, Dtype target, const Mov
     visit_dtype(target, [&](auto to) {
       using S = decltype(from);
       using T = decltype(to);
-      if (move.accumulate) kernel = move.squares ? move_tile<S, T, true, true> : move_tile<S, T, true, false>;
+      if (source == target && move.is_verbatim()) kernel = copy_tile<T>;
+      else if (move.accumulate) kernel = move.squares ? move_tile<S, T, true, true> : move_tile<S, T, true, false>;
       else kernel = move.squares ? move_tile<S, T, false, true> : move_tile<S, T, false, false>;
     });
   });

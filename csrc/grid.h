@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <stdexcept>
+#include <type_traits>
 
 #include "plan.h"
 
@@ -99,11 +100,33 @@ DSX_SHARED void stride_over(const T* anchor, int count, int thread, OnPack&& on_
   if (thread < count - tail) on_element(tail + thread);
 }
 
+template <typename T>
+DSX_SHARED void copy_thread(const T* source, T* target, int count, int thread) {
+  stride_over(
+      target, count, thread,
+      [&](int at) {
+        for (int start = at; start < at + kPack; start += Line<T>::kSize) {
+          Line<T> line;
+          if (elements_to_alignment(source + start) == 0) line = *reinterpret_cast<const Line<T>*>(source + start);
+          else for (int i = 0; i < Line<T>::kSize; ++i) line.values[i] = source[start + i];
+          *reinterpret_cast<Line<T>*>(target + start) = line;
+        }
+      },
+      [&](int at) { target[at] = source[at]; });
+}
+
 // Returns the sum of squares of what this thread stored, if the move asks for it.
 template <typename Source, typename Target>
 DSX_SHARED double move_thread(const Block& block, const Move& move, int thread) {
   const Source* source = static_cast<const Source*>(block.segment.source) + block.tile.source_offset;
   Target* target = static_cast<Target*>(block.segment.target) + block.tile.target_offset;
+  for (int i = thread; i < block.tile.padding; i += kThreads) target[block.tile.count + i] = static_cast<Target>(0.0f);
+  if constexpr (std::is_same_v<Source, Target>) {
+    if (move.is_verbatim()) {
+      copy_thread(source, target, block.tile.count, thread);
+      return 0;
+    }
+  }
   double squares = 0;
   stride_over(
       target, block.tile.count, thread,
@@ -128,7 +151,6 @@ DSX_SHARED double move_thread(const Block& block, const Move& move, int thread) 
         target[at] = rounded;
         squares += static_cast<double>(static_cast<float>(rounded)) * static_cast<float>(rounded);
       });
-  for (int i = thread; i < block.tile.padding; i += kThreads) target[block.tile.count + i] = static_cast<Target>(0.0f);
   return squares;
 }
 

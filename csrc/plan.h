@@ -47,6 +47,9 @@ struct Move {
   float scale = 1.0f;
   bool accumulate = false;
   double* squares = nullptr;  // if set, gains the sum of squares of the values stored
+
+  // Within one dtype such a move copies bits: quantized weights lie packed in floats, and some words look like NaN.
+  DSX_SHARED bool is_verbatim() const { return scale == 1.0f && !accumulate && !squares; }
 };
 
 // The columns of `measure`, in order.

@@ -3,9 +3,12 @@
 import torch
 
 STATS_COLUMNS = SQUARES, SUM, MAX_ABS, ZEROS, NONFINITE = range(5)
+_PIECE = 1 << 22  # elements that are in float64 at a time
 
 
 def _scaled(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+    if scale == 1.0:  # so that a plain move keeps every bit
+        return tensor
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) * scale
 
 
@@ -52,12 +55,12 @@ def transfer(
 
 def measure(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
     for tensor, row in zip(tensors, out, strict=True):
-        if tensor.numel() == 0:
-            continue
-        values = tensor.double()
-        squares = values.square().sum()
-        if out.dim() == 1:
-            row.add_(squares)
-            continue
-        largest = values.abs().nan_to_num(nan=0.0, posinf=torch.inf).max()
-        row.add_(torch.stack([squares, values.sum(), largest, (values == 0).sum(), (~values.isfinite()).sum()]))
+        for piece in tensor.reshape(-1).split(_PIECE) if tensor.numel() else ():
+            values = piece.double()
+            squares = values.square().sum()
+            if out.dim() == 1:
+                row.add_(squares)
+                continue
+            largest = values.abs().nan_to_num(nan=0.0, posinf=torch.inf).max().maximum(row[MAX_ABS])
+            row.add_(torch.stack([squares, values.sum(), largest, (values == 0).sum(), (~values.isfinite()).sum()]))
+            row[MAX_ABS] = largest

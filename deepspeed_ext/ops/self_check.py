@@ -22,6 +22,12 @@ def find_difference(kernels: Any, device: torch.device) -> str | None:
             tolerance = 1e-9 if result.dtype == torch.float64 else 0.0
             if not torch.allclose(result, expected[name], rtol=tolerance, atol=0.0, equal_nan=True):
                 return f"{name} from {source} to {target} differs from the torch reference"
+    words = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=device).to(torch.int16)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        copy = torch.zeros_like(words)
+        kernels.transfer([words.view(dtype)], [copy.view(dtype)], 1.0, False, None)
+        if not torch.equal(copy, words):
+            return f"a plain copy of {dtype} changes bits"
     return None
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from deepspeed_ext import DeepSpeedExtError, ops
-from deepspeed_ext.ops import kernels, self_check
+from deepspeed_ext.ops import kernels, reference, self_check
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 DTYPE_PAIRS = list(itertools.product(DTYPES, repeat=2))
@@ -75,6 +75,19 @@ def test_every_16_bit_value_and_rounding_tie(device, source, target):
         check_flatten([values], 1, scale, target)
 
 
+@pytest.mark.parametrize("wanted", ["native", "torch"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_plain_move_keeps_every_bit(device, dtype, wanted):
+    chosen = kernels.kernels_for(device, wanted)
+    words = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).repeat_interleave(2)
+    tensors = list(words.view(dtype).split_with_sizes([3, words.view(dtype).numel() - 5, 2]))
+    flat = tensors[0].new_empty(3 * sum(math.ceil(tensor.numel() / 3) for tensor in tensors))
+    chosen.flatten(tensors, flat, 3, 1.0, None)
+    restored = [torch.zeros_like(tensor) for tensor in tensors]
+    chosen.unflatten(flat, restored, 3, 1.0, False)
+    assert torch.equal(torch.cat([tensor.view(torch.int16) for tensor in restored]), words)
+
+
 def test_padding_is_zero_whatever_the_scale(device):
     check_flatten(noise([5, 1], torch.float32, device), 4, math.inf, torch.float32)
 
@@ -130,15 +143,16 @@ def test_threads_do_not_change_values_or_sums():
     assert_same(*results)
 
 
+@pytest.mark.parametrize("wanted", ["native", "torch"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_measure(device, dtype):
-    native = kernels.kernels_for(device, "native")
+def test_measure(device, dtype, wanted, monkeypatch):
+    monkeypatch.setattr(reference, "_PIECE", 7000)
     clean, spoiled = noise([40001, 40001], dtype, device)
     clean[::4] = 0
     spoiled[[3, 9000, 40000]] = torch.tensor([math.nan, -math.inf, math.nan], dtype=dtype, device=device)
     huge = torch.full((100,), torch.finfo(dtype).max, dtype=dtype, device=device)
     table = torch.zeros(3, 5, dtype=torch.float64, device=device)
-    native.measure([clean, spoiled, huge], table)
+    kernels.kernels_for(device, wanted).measure([clean, spoiled, huge], table)
     wide = clean.double()
     assert table[0].tolist() == pytest.approx(
         [wide.square().sum().item(), wide.sum().item(), wide.abs().max().item(), (wide == 0).sum().item(), 0]

@@ -1,7 +1,7 @@
 import deepspeed
 import pytest
 import torch
-from harness import DEVICE, STAGES, Net, Setup, assert_close, assert_identical, batch, from_all_ranks, train
+from harness import DEVICE, DTYPES, STAGES, Net, Setup, assert_close, assert_identical, batch, from_all_ranks, train
 from torch import nn
 
 from deepspeed_ext import full_param, full_shape
@@ -85,3 +85,25 @@ def test_a_compiled_model_trains():
 def test_secondary_partitions():
     setup = Setup(3, gas=2)
     setup.twin(Net).train(3).assert_weights(train(setup.engine(zero={"zero_hpz_partition_size": 2}), 3))
+
+
+class Quantized(nn.Module):
+    """As in QLoRA: 4-bit codes packed into a frozen float tensor, some of whose words look like NaN."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.words = torch.arange(-(2**15), 2**15).to(torch.int16).repeat_interleave(2)
+        self.packed, self.small = (
+            nn.Parameter(words.clone().view(dtype), requires_grad=False) for words in (self.words, self.words[-18:])
+        )
+        self.adapter = nn.Parameter(torch.ones(4))
+
+    def forward(self, data):
+        self.seen = [param.data.view(torch.int16).cpu().clone() for param in (self.packed, self.small)]
+        return self.adapter.float().sum()
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_gathering_keeps_every_bit_of_packed_weights(precision):
+    model = train(Setup(3, precision, persist_below=5).engine(lambda: Quantized(DTYPES[precision])), 2).module
+    assert_identical(model.seen, [model.words, model.words[-18:]])
