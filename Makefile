@@ -8,16 +8,13 @@ export GLOO_SOCKET_IFNAME ?= lo
 export OMP_NUM_THREADS ?= 1
 
 READY := $(if $(filter .venv,$(VENV)),.venv/ready)
-FREE_PORT = $$(python -c "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1])")
-# With fewer GPUs than ranks, the ranks run on the CPU.
-CHOOSE_DEVICE = $$([ "$$(nvidia-smi -L 2>/dev/null | grep -c ^GPU)" -ge $(1) ] || echo CUDA_VISIBLE_DEVICES= DS_ACCELERATOR=cpu)
-launch = env $(call CHOOSE_DEVICE,$(1)) deepspeed --num_gpus $(1) --no_local_rank --master_addr 127.0.0.1 --master_port $(FREE_PORT)
-unit = $(call launch,$(1)) --module pytest -q
+OLDEST := $(abspath out/deepspeed-0.20.2)
+unit = scripts/launch $(1) --module pytest -q
 
-.PHONY: demo test lint bench fuzz soak gpu-check
+.PHONY: demo test test-oldest lint bench fuzz soak gpu-check
 
 demo: $(READY)
-	@$(call launch,$(RANKS)) examples/demo.py $(if $(MODEL),--model $(MODEL))
+	scripts/launch $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
 	deepspeed-ext report out/demo/grads.jsonl --plot out/demo/report.png
 
 test: $(READY)
@@ -25,6 +22,10 @@ test: $(READY)
 	$(call unit,2) tests/unit
 	$(call unit,3) tests/unit
 	$(call unit,4) tests/unit
+
+# The oldest DeepSpeed that we accept, laid over the pinned one.
+test-oldest: $(READY) $(OLDEST)/deepspeed
+	PYTHONPATH=$(OLDEST) TORCH_EXTENSIONS_DIR=$(OLDEST)/built $(call unit,2) tests/unit/$(ONLY)
 
 lint: $(READY)
 	ruff check .
@@ -43,12 +44,13 @@ soak: $(READY)
 gpu-check: $(READY)
 	deepspeed-ext doctor
 	pytest -q -rs tests/kernels
-	@gpus=$$(python -c "import torch; print(min(torch.cuda.device_count(), 2))"); \
-	if [ $$gpus = 0 ]; then echo "No GPU: the training tests and the benchmarks were skipped."; else \
-		$(call unit,$$gpus) tests/unit && python -m benchmarks --out out/bench-gpu; fi
+	scripts/check-on-gpus
 
 .venv/ready: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet $$(grep -E '^(torch|setuptools|wheel|ninja|numpy)==' requirements.txt)
 	.venv/bin/pip install --quiet --no-build-isolation --requirement requirements.txt --editable .
 	touch $@
+
+$(OLDEST)/deepspeed: | $(READY)
+	pip install --quiet --no-deps --no-build-isolation --target $(OLDEST) deepspeed==0.20.2

@@ -3,6 +3,7 @@
 import accelerate
 import torch
 import transformers
+from deepspeed.accelerator import get_accelerator
 
 VOCABULARY = 64
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -10,9 +11,10 @@ SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "n
 
 def use_cpu_if_no_gpu() -> bool:
     """Without this, accelerate on a CPU runs DDP and never calls DeepSpeed."""
-    if not torch.cuda.is_available():
+    on_cpu = get_accelerator().device_name() == "cpu"
+    if on_cpu:
         accelerate.PartialState(cpu=True)
-    return not torch.cuda.is_available()
+    return on_cpu
 
 
 def tiny_llama() -> transformers.PreTrainedModel:

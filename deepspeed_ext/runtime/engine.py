@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ class _SkippingOptimizer:
 
 class Engine(EngineApi, Construction):
     _coalesced_backwards = 0
+    _replicated_kv_reducers: Sequence[Any] = ()  # DeepSpeed has them from 0.20.3
     _manual_backward_expected: bool
     _step_applied: bool
 

@@ -1,4 +1,4 @@
-"""Starts programs the way users do, on this machine's loopback address."""
+"""Starts programs the way users do, on the CPU and this machine's loopback address."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
 def free_port():
@@ -28,7 +29,7 @@ def started(command, cwd=ROOT, **environment):
     process = subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,
-        env=os.environ | defaults | environment,
+        env=os.environ | ON_CPU | defaults | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -40,8 +40,7 @@ def test_lora_on_experts(tmp_path):
 
 SCRIPT = """
 import accelerate, torch
-if not torch.cuda.is_available():
-    accelerate.PartialState(cpu=True)
+accelerate.PartialState(cpu=True)
 accelerator = accelerate.Accelerator()
 model = torch.nn.Linear(2, 1)
 loader = torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=1)

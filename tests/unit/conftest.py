@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import torch_autocast
 from deepspeed.utils import groups
 
 from deepspeed_ext.runtime.launch import prepare_environment
@@ -51,6 +52,8 @@ def process_group():
     if harness.DEVICE.type == "cpu":
         get_accelerator().is_fp16_supported = lambda: True  # it is only slow
     prepare_environment(port=0)
+    get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
+    torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32
     deepspeed.init_distributed(timeout=datetime.timedelta(seconds=harness.GROUP_TIMEOUT))
     gc.freeze()  # DeepSpeed collects garbage for each engine, which would walk all that was imported
 
@@ -62,6 +65,7 @@ def isolation():
     yield
     harness.destroy_engines()
     torch.nn.functional.linear = TORCH_LINEAR
+    vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)  # global in 0.20.2
     del before["_WORLD_GROUP"]
     vars(groups).update(before)
     dist.barrier()

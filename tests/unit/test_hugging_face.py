@@ -120,7 +120,8 @@ def test_collective_counts_with_and_without_sync_at_the_step(stage):
             run_loop(accelerator, model, optimizer, range(gas, 2 * gas))
         calls[gas, sync] = traffic.calls
         trained_twin(setup, 2).assert_weights(engine)
-    assert calls[1, None] == calls[4, "step"] == calls[4, None] - 3 * 2  # a send and a receive per reduction
+    per_reduction = 1 if stage == 3 and DEVICE.type != "cpu" else 2  # a reduce-scatter, or a call for each owner
+    assert calls[1, None] == calls[4, "step"] == calls[4, None] - 3 * per_reduction
 
 
 def test_coalescing_around_accelerator_backward():
