@@ -20,7 +20,7 @@ class Owner(Protocol):
 
     nonfinite: list[NonFinite]
 
-    def check_available(self, call: str) -> None: ...
+    def check_readable(self, call: str) -> None: ...
     def discard(self) -> None: ...
 
 
@@ -66,7 +66,7 @@ class Gradients(GradientReader):
         self._window.replace(dict.fromkeys(request.slots.values(), value))
 
     def _check_readable(self, call: str) -> None:
-        self._owner.check_available(call)
+        self._owner.check_readable(call)
         super()._check_readable(call)
 
     def _fingerprint(self, value: torch.Tensor) -> list[float]:

@@ -56,11 +56,12 @@ class Agreement:
             return flags, members
         self.roll_call.entering_meeting()
         member_bytes = (most_members + 7) // 8
-        plan = _fingerprint("\n".join([*trail, action]).encode())
+        plan = _fingerprint("\n".join([*trail, action, str(self.channel.started)]).encode())
         roster = _fingerprint(members.to_bytes(member_bytes, "little"))
         ticket = self._union(plan | roster << 2 * _WORD | flags << 4 * _WORD, _TICKET_BYTES, action)
         if _differs(ticket):
             self.mismatches += 1
+            self._check_in_step()
             raise RankMismatchError(self._describe(self.collect([*trail, action])))
         if _differs(ticket >> 2 * _WORD):
             members = self._union(members, member_bytes, action)
@@ -111,6 +112,16 @@ class Agreement:
             bits |= int.from_bytes(inbox, "little")
             distance *= 2
         return bits
+
+    def _check_in_step(self) -> None:
+        """NCCL does not block the host, so a rank can come here with a collective that another has never started."""
+        counts = list(map(str, self.collect(self.channel.started)))
+        if len(set(counts)) > 1:
+            told = describe_ranks(self.channel, counts, lambda ranks, count: f"{count} on {ranks}")
+            raise DeepSpeedExtError(
+                f"The ranks' collectives are out of step ({told}): some rank failed between agreeing on one and "
+                "starting it, as when it runs out of memory. Training cannot go on. Restart from a checkpoint."
+            )
 
     def _describe(self, trails: list[list[str]]) -> str:
         steps = enumerate(itertools.zip_longest(*trails, fillvalue="do something else"))

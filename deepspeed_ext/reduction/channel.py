@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from .hosts import connect_hosts
 
 Wait = Callable[[], None]
+P = ParamSpec("P")
 
 MEETING_TAG = 0
 _DATA_TAGS = 1 << 20
@@ -21,6 +22,16 @@ def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
 
 def _all_gather(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+def _counted(start: Callable[Concatenate["Channel", P], Wait]) -> Callable[Concatenate["Channel", P], Wait]:
+    @functools.wraps(start)
+    def counting(channel: "Channel", /, *args: P.args, **kwargs: P.kwargs) -> Wait:
+        wait = start(channel, *args, **kwargs)
+        channel.started += 1
+        return wait
+
+    return counting
 
 
 class Run(NamedTuple):
@@ -42,7 +53,7 @@ class Channel:
         self.rank = self.ranks.index(dist.get_rank())
         # gloo's tensor collectives take 3 to 4 times as long as its sends.
         self.prefers_sends = group is not None and "cpu:gloo" in dist.get_backend_config(group)
-        self._exchanges = 0
+        self.started = 0  # collectives
 
     @staticmethod
     @functools.cache
@@ -59,6 +70,7 @@ class Channel:
     def uses_sends(self, tensor: torch.Tensor) -> bool:
         return self.prefers_sends and tensor.is_cpu
 
+    @_counted
     def reduce(self, flat: torch.Tensor, runs: Sequence[Run] | None, scratch: Callable[[int], torch.Tensor]) -> Wait:
         """Start summing each run into its owner's copy. `scratch(numel)` lends memory until the wait."""
         if self.size == 1:
@@ -71,6 +83,7 @@ class Channel:
             [dist.reduce(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
+    @_counted
     def share(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
         """Start copying each run from its owner to the others, or at least to rank `only_to` of the group."""
         if self.size == 1:
@@ -83,6 +96,7 @@ class Channel:
             [dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
+    @_counted
     def all_reduce(self, flat: torch.Tensor) -> Wait:
         return _waiter([] if self.size == 1 else [dist.all_reduce(flat, group=self.group, async_op=True)])
 
@@ -113,8 +127,7 @@ class Channel:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def _next_tag(self) -> int:
-        self._exchanges += 1
-        return MEETING_TAG + 1 + self._exchanges % _DATA_TAGS
+        return MEETING_TAG + 1 + self.started % _DATA_TAGS
 
     def _send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
         return dist.isend(tensor, group=self.hosts, group_dst=peer, tag=tag)

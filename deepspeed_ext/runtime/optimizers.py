@@ -130,12 +130,20 @@ class _PartitionedWrapper(_Wrapper):
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         return not self._training.current_examination().is_finite
 
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        with self._training.stage.moving_buffers():
+            super().offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        with self._training.stage.moving_buffers():
+            super().reload_states(*args, **kwargs)
+
     def _measured_norm(self) -> torch.Tensor | None:
         """None where parts of the model lie on other ranks: DeepSpeed knows which of them to count."""
         examination = self._training.current_examination()
         if not examination.is_finite or not self._training.is_model_parallel:
             norm = examination.norm if examination.is_finite else float("inf")
-            return torch.tensor(norm, dtype=torch.float32, device="cpu")
+            return torch.tensor(norm, dtype=torch.float32, device=self.device)
         norms = examination.table[:, SQUARES].sqrt().cpu()
         self.norm_for_param_grads = {
             self.get_param_id(slot.param): norm for slot, norm in zip(examination.slots, norms, strict=True)
@@ -187,16 +195,6 @@ class Stage3Optimizer(_PartitionedWrapper, DeepSpeedZeroOptimizer_Stage3):
         """The last window's gradients are about to be overwritten."""
         self._clipped_in_place.clear()
         self._deferred_grad_scale.clear()
-
-    def offload_states(self, *args: Any, **kwargs: Any) -> None:
-        self._training.stage.release()  # our views would keep the buffer on the device
-        super().offload_states(*args, **kwargs)
-
-    def reload_states(self, *args: Any, **kwargs: Any) -> None:
-        super().reload_states(*args, **kwargs)
-        self._training.stage.release()
-        if self._training.window.is_open:
-            self._training.stage.allocate()
 
     def _get_norm_groups(self) -> list[torch.Tensor]:
         norm = self._measured_norm()

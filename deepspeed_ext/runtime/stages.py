@@ -1,12 +1,13 @@
 """The stage adapters: each says which rank owns which elements of a gradient, and where they are stored."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -42,6 +43,14 @@ class Stage(Storage):
 
     def before_update(self) -> None:
         """The gradients are final."""
+
+    def moving_buffers(self) -> contextlib.AbstractContextManager[None]:
+        """Around a move of the gradients to another device. Our views would stay behind, and keep the memory there."""
+        return contextlib.nullcontext()
+
+    def is_offloaded(self) -> bool:
+        """The stores are out of reach until `reload_states`."""
+        return False
 
     def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
         return made_whole(params)
@@ -165,11 +174,25 @@ class Stage1And2(_Partitioned):
         if self._is_allocated:
             return
         optimizer, self._is_allocated = self.optimizer, True
-        if optimizer.cpu_offload:
-            flats = [partition.grad for partition in optimizer.single_partition_of_fp32_groups]
-        else:
+        if not optimizer.cpu_offload:
             groups = range(len(optimizer.bit16_groups))
             self._fragments = [optimizer._build_compact_grad_partition_buffer(group) for group in groups]
+        self._point_at_buffers()
+
+    @contextlib.contextmanager
+    def moving_buffers(self) -> Iterator[None]:
+        for slot in self.slots:
+            slot.store = None
+        try:
+            yield
+        finally:
+            if self._is_allocated:
+                self._point_at_buffers()
+
+    def _point_at_buffers(self) -> None:
+        if self.optimizer.cpu_offload:
+            flats = [partition.grad for partition in self.optimizer.single_partition_of_fp32_groups]
+        else:
             flats = [fragments.flat_partition for fragments in self._fragments]
         for slot in self.slots:
             assert slot.placement is not None
@@ -228,6 +251,19 @@ class Stage3(_Partitioned):
             else:
                 slot.store = partitions[param.ds_id]
 
+    @contextlib.contextmanager
+    def moving_buffers(self) -> Iterator[None]:
+        self.release()
+        try:
+            yield
+        finally:
+            if not self.is_offloaded() and any(slot.filled for slot in self.slots):
+                self.allocate()
+                self.publish()
+
+    def is_offloaded(self) -> bool:
+        return OffloadStateTypeEnum.lp_grads in self.optimizer.offloaded_states
+
     def publish(self) -> None:
         if not self.optimizer.offload_optimizer:
             partitions = getattr(self.optimizer, self._PARTITIONS)
@@ -240,4 +276,5 @@ class Stage3(_Partitioned):
             slot.store = None
 
     def own_weights(self, slot: Slot) -> torch.Tensor:
-        return slot.param.ds_tensor  # type: ignore[attr-defined]
+        partition = slot.param.ds_tensor  # type: ignore[attr-defined]
+        return partition[: slot.stop - slot.start]  # DeepSpeed 0.20.2 leaves the padding uninitialised

@@ -74,6 +74,16 @@ class Training:
         if self.engine.basic_optimizer is None:
             raise UnsupportedError(f"{call} needs an engine with an optimizer. engine.probe() works without one.")
 
+    def check_readable(self, call: str) -> None:
+        self.check_available(call)
+        if self.examination is not None:
+            raise WindowError(
+                f"{call} cannot be called during the optimizer's step, which clips and unscales the gradients in "
+                "place. Use engine.register_step_hook(fn)."
+            )
+        if self.stage.is_offloaded():
+            raise WindowError(f"{call} cannot reach gradients that are offloaded. Call engine.reload_states() first.")
+
     def begin_backward(self, loss: torch.Tensor | None) -> None:
         engine, window = self.engine, self.window
         window.check_not_lent("backward()")

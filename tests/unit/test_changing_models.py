@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
-from harness import DEVICE, Net, Setup, assert_close, batch, initialize, micro_step, train, weights
+from harness import DEVICE, Net, Setup, assert_close, batch, initialize, train, weights
 from small_model import Small, plain
 from torch import nn
 
@@ -74,16 +74,27 @@ def test_offload_states_and_back():
     setup.twin(lambda: Net().requires_grad_(True)).train(2).assert_weights(train(engine, 1, start=1))
 
 
-def test_stage_3_keeps_a_window_across_offload_states(monkeypatch):
-    setup, move = Setup(3, gas=2), torch.Tensor.to
-    engine = setup.engine()
-    micro_step(engine, 0)
-    with monkeypatch.context() as patch:  # between devices a move copies
-        patch.setattr(torch.Tensor, "to", lambda *args, **kwargs: move(*args, **kwargs).clone())
-        engine.offload_states(include=[OffloadStateTypeEnum.lp_grads], pin_memory=False)
-        engine.reload_states()
-    micro_step(engine, 1)
-    setup.twin().train(1).assert_weights(engine)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_window_lasts_across_offload_states(stage, monkeypatch):
+    setup, move = Setup(stage, gas=2, clip=0.5), torch.Tensor.to
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        with monkeypatch.context() as patch:  # between devices a move copies
+            patch.setattr(torch.Tensor, "to", lambda *args, **kwargs: move(*args, **kwargs).clone())
+            engine.offload_states(include=[OffloadStateTypeEnum.lp_grads], pin_memory=False)
+            if stage == 3:
+                with pytest.raises(deepspeed_ext.DeepSpeedExtError, match="reload_states"):
+                    engine.grads.norms()
+            else:
+                twin.assert_grads(engine.grads.items())
+            engine.reload_states()
+        twin.params["gain"].grad = torch.tensor(5.0, device=DEVICE)
+        engine.grads.set("gain", twin.params["gain"].grad)
+        engine.step()
+    twin.step()
+    twin.assert_weights(engine)
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])

@@ -214,6 +214,19 @@ def test_wrong_name_shape_or_moment_raises_and_training_goes_on(stage):
     setup.twin().train(2).assert_weights(engine)
 
 
+@pytest.mark.parametrize("stage", STAGES)
+def test_no_read_sees_the_clipped_gradients_inside_the_optimizers_step(stage):
+    engine, refusals = Setup(stage, clip=0.01).engine(), []
+
+    def read(*arguments):
+        with pytest.raises(DeepSpeedExtError, match="during the optimizer's step") as refusal:
+            engine.grads.norms()
+        refusals.append(refusal)
+
+    engine.basic_optimizer.register_step_pre_hook(read)
+    assert train(engine, 1).global_steps == len(refusals) == 1
+
+
 def test_items_never_yields_a_stale_gradient():
     engine = Setup(2).engine()
     engine.backward(engine(batch(0)))
