@@ -10,7 +10,7 @@ from packaging.version import Version
 from . import __version__
 
 _OLDEST_TORCH = (2, 10)
-_EXTRAS = ("transformers", "accelerate", "peft", "safetensors", "matplotlib", "mpi4py")
+_EXTRAS = {"hf": "transformers accelerate peft", "export": "safetensors", "plot": "matplotlib", "mpi": "mpi4py"}
 
 
 def checks() -> Iterator[tuple[str, str, bool]]:
@@ -32,7 +32,8 @@ def checks() -> Iterator[tuple[str, str, bool]]:
         yield "deepspeed", f"{_version_of('deepspeed')}, not usable: {error}", False
     else:
         yield "deepspeed", f"{_version_of('deepspeed')}, supported ({supported})", True
-    yield "extras", ", ".join(f"{name} {_version_of(name)}" for name in _EXTRAS), True
+    for extra, names in _EXTRAS.items():
+        yield f"extra: {extra}", ", ".join(f"{name} {_version_of(name)}" for name in names.split()), True
 
     from .ops.kernels import Kernels, native_kernels
 

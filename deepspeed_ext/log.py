@@ -3,10 +3,12 @@
 import difflib
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 
 logger = logging.getLogger("deepspeed_ext")
+_LIBRARIES = ("deepspeed_ext", "deepspeed", "torch", "contextlib")
 
 
 def announce(message: str) -> None:
@@ -19,8 +21,11 @@ def announce(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """For what the user may want to mend. Python shows each text once."""
-    warnings.warn(f"deepspeed_ext: {message}", stacklevel=2)
+    """For what the user may want to mend. It points to their line, and Python shows each text once for it."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"deepspeed_ext: {message}", stacklevel=level)
 
 
 def suggestion(word: str, known: Iterable[str], most: int = 3, cutoff: float = 0.6) -> str:
@@ -35,3 +40,14 @@ def listing(items: Sequence[object], most: int = 8) -> str:
 
 def rank_listing(ranks: Sequence[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {listing(ranks, most=16)}"
+
+
+def nonfinite_places(records: Sequence[tuple[str, int, int]]) -> str:
+    """Takes names, ranks and micro-steps, earliest first."""
+    name, rank, micro_step = records[0]
+    text = f"{name} (rank {rank}, micro-step {micro_step})"
+    if later := list(dict.fromkeys(record[0] for record in records))[1:]:
+        text += f", then in {listing(later, most=2)}"
+    if others := list(dict.fromkeys(record[1] for record in records))[1:]:
+        text += f", and also on {rank_listing(others)}"
+    return text

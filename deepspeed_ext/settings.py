@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
+from pathlib import PurePath
 from typing import Any
 
 from .errors import ConfigError
@@ -29,6 +30,7 @@ class Settings:
 
 
 _CHOICES = {"sync": ("backward", "step"), "kernels": ("native", "torch"), "on_nonfinite": ("skip", "raise")}
+KEYS = [field.name for field in fields(Settings)]
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
@@ -51,7 +53,8 @@ def _read_monitor(value: Any, name: str) -> MonitorSettings:
     if not _is_positive(every) or every != int(every):
         raise _wrong(f"{name}.every", "a whole number of updates, at least 1", every)
     path = block.get("path")
-    if not isinstance(path, str | PathLike | None) or path in ("", "auto"):
+    names_a_file = isinstance(path, str | PathLike) and PurePath(path).name not in ("", "..") and path != "auto"
+    if path is not None and not names_a_file:
         raise _wrong(f"{name}.path", "a file's path, or null for no file", path)
     return MonitorSettings(**{**block, "every": int(every)})
 

@@ -6,6 +6,7 @@ The text is Python's own language reference, which comes with the interpreter.
 """
 
 import argparse
+import os
 import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -32,7 +33,7 @@ def load(name: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
 
 
 def say(text: str = "") -> None:
-    if dist.get_rank() == 0:
+    if os.environ.get("RANK", "0") == "0":
         print(text, flush=True)
 
 
@@ -51,11 +52,11 @@ def show_gradients(engine) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a pretrained model's name or folder; a small new one by default")
-    parser.add_argument("--steps", type=int, help="150 by default, or 20 for a pretrained model")
+    parser.add_argument("--steps", type=int, help="150 by default, or 16 for a pretrained model")
     parser.add_argument("--records", type=Path, default=Path("out/demo/grads.jsonl"))
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    steps = options.steps or (20 if options.model else 150)
+    steps = options.steps or (16 if options.model else 150)
     rows, length, rate = (2, 64, 5e-5) if options.model else (8, 64, 2e-3)
 
     model, text = load(options.model)
@@ -65,6 +66,7 @@ def main() -> None:
         "deepspeed_ext": {"monitor": {"every": 1, "path": options.records}},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    say("Starting the engine. The first run on a machine compiles kernels, for a minute or two.")
     engine, *_ = deepspeed_ext.initialize(model=model.train(), optimizer=optimizer, config=config)
     if dist.get_rank() == 0:
         options.records.unlink(missing_ok=True)  # the monitor appends

@@ -18,7 +18,7 @@ config = {
     "zero_optimization": {"stage": 2},
     "deepspeed_ext": {"sync": "step"},
 }
-accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
+accelerator = Accelerator(gradient_accumulation_steps=4, deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
 model = tiny_llama()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 model, optimizer, loader = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(dataset(), batch_size=2))

@@ -22,9 +22,6 @@ class NonFinite(NamedTuple):
     rank: int
     micro_step: int
 
-    def __str__(self) -> str:
-        return f"{self.name} (rank {self.rank}, micro-step {self.micro_step})"
-
 
 class Examination(NamedTuple):
     slots: list[Slot]
@@ -46,22 +43,22 @@ def examine(window: Window, model_parts: Channel | None, detailed: bool) -> Exam
 
 
 def trace_nonfinite(window: Window, examination: Examination, agreements: list[Agreement]) -> list[NonFinite]:
-    """Where NaN or Inf first appeared in each parameter on each rank, earliest first. The same on all ranks."""
+    """Where NaN or Inf first appeared in each parameter on each rank, in backward's order. Alike on all ranks."""
     rank = torch.distributed.get_rank()
-    first_seen: dict[str, int] = {}
+    first_seen: dict[str, tuple[int, int]] = {}
     for reading in window.reducer.ledger.readings:
         for position in (~reading.squares.isfinite()).nonzero().flatten().tolist():
-            first_seen.setdefault(reading.slots[position].name, reading.micro_steps[position])
+            first_seen.setdefault(reading.slots[position].name, reading.moments[position])
     norms = examination.table[:, SQUARES].sqrt().tolist()
     spoiled = [slot.name for slot, norm in zip(examination.slots, norms, strict=True) if not norm <= _LARGEST_FLOAT]
     reports = [(rank, first_seen, spoiled)]
     for agreement in agreements:
         reports = [report for batch in agreement.collect(reports) for report in batch]
 
-    records = [NonFinite(name, rank, step) for rank, seen, _ in reports for name, step in seen.items()]
+    sightings = sorted((*moment, rank, name) for rank, seen, _ in reports for name, moment in seen.items())
+    records = [NonFinite(name, rank, micro_step) for micro_step, _, rank, name in sightings]
     # With no local origin, the sum overflowed or the program wrote the value.
     explained, last_step = {record.name for record in records}, max(window.backwards - 1, 0)
-    records += [
+    return records + [
         NonFinite(name, rank, last_step) for rank, _, names in reports for name in names if name not in explained
     ]
-    return sorted(records, key=lambda record: record.micro_step)

@@ -11,7 +11,7 @@ from ..errors import ArgumentError, WindowError
 from ..reduction.reducer import Wiring
 from ..reduction.slot import Slot
 from .reader import GradientReader
-from .selection import Catalog, Named
+from .selection import Catalog, Named, Select
 from .storage import Storage
 from .window import Window, after_this_backward
 
@@ -41,6 +41,11 @@ class _ProbeReader(GradientReader):
     def _has_gradient(self, param: torch.Tensor) -> bool:
         return id(param) in self._selected
 
+    def _select(self, select: Select) -> Named:
+        if not self._selected:
+            raise ArgumentError("The probe kept no weight's gradient. Name the weights in engine.probe(select).")
+        return super()._select(select)
+
     def _slots_for(self, params: Named) -> dict[str, Slot]:
         for name, param in params.items():
             if id(param) not in self._selected:
@@ -69,6 +74,8 @@ class Diversion:
         self.probe = Probe(_ProbeReader(self.window, catalog, selected))
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        if not loss.requires_grad:
+            raise ArgumentError("The loss has no graph. Under torch.no_grad(), run the probe in torch.enable_grad().")
         self._begin_backward()
         loss.backward(retain_graph=retain_graph)
         self.window.end_backward()

@@ -1,6 +1,7 @@
 """Turns the `param` and `select` arguments into named parameters."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -27,7 +28,9 @@ class Catalog:
     def one(self, param: Param) -> tuple[str, torch.Tensor]:
         if isinstance(param, str):
             if param not in self._by_name:
-                raise ArgumentError(f"The model has no parameter named {param!r}.{self._near(param)}")
+                is_glob = fnmatch.filter(self._by_name, param)
+                hint = " This call takes one parameter; items() takes a glob." if is_glob else self._near(param)
+                raise ArgumentError(f"The model has no parameter named {param!r}.{hint}")
             return param, self._by_name[param]
         if not isinstance(param, torch.Tensor):
             raise ArgumentError(f"Expected a parameter or its name, not a {type(param).__name__}.")
@@ -66,4 +69,7 @@ class Catalog:
     def _near(self, text: str) -> str:
         core = text.strip("*")
         containing = [name for name in self._by_name if core in name]
-        return suggestion(core, containing or self._by_name, cutoff=0)
+        words = set(re.findall(r"\w+", text))
+        shared = {name: sum(map(len, words & set(name.split(".")))) for name in containing or self._by_name}
+        most = max(shared.values(), default=0)
+        return suggestion(core, [name for name, length in shared.items() if length == most], cutoff=0)

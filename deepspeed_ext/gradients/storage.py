@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..errors import ArgumentError
 from ..reduction.slot import Slot
 
 
@@ -34,4 +35,6 @@ class Storage:
 
 def full_shape(param: torch.Tensor) -> torch.Size:
     """A parameter's true shape, also while ZeRO-3 has it partitioned. No communication."""
+    if not isinstance(param, torch.Tensor):
+        raise ArgumentError(f"full_shape() takes a parameter, not a {type(param).__name__}.")
     return torch.Size(getattr(param, "ds_shape", param.shape))

@@ -71,11 +71,11 @@ def _draw_heat_map(figure: Any, axes: Any, history: History) -> None:
         mesh = axes.pcolormesh(
             edges,
             numpy.append(rows, count),
-            numpy.maximum(cells, low / 2),
+            numpy.where(cells == 0, low / 2, numpy.maximum(cells, low)),
             norm=LogNorm(low, max(high, 10 * low)),
             cmap=colormaps["viridis"].with_extremes(bad=_ALARM, under="black"),
         )
-    figure.colorbar(mesh, ax=axes, extend="min", pad=0.01, label="gradient norm (red: not finite)")
+    figure.colorbar(mesh, ax=axes, extend="min", pad=0.01, label="gradient norm (black: zero; red: not finite)")
     labelled = numpy.unique(numpy.linspace(0, count - 1, min(count, _MOST_LABELS)).round().astype(int))
     axes.set_yticks(labelled + 0.5, _shortened([history.names[row] for row in labelled]), fontsize=7)
     axes.invert_yaxis()

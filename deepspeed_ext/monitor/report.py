@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from ..log import listing
+from ..log import nonfinite_places
 from .history import History
 
 DRIFT = 100  # between the medians of the first and the last tenth of the records
@@ -42,7 +42,9 @@ def write_report(history: History) -> str:
 
 def _summary(history: History) -> list[str]:
     steps = history.steps
-    lines = [f"{len(steps)} records of {len(history.names)} parameters, steps {steps[0]} to {steps[-1]}"]
+    lines = [
+        f"{_count(len(steps), 'record')} of {_count(len(history.names), 'parameter')}, steps {steps[0]} to {steps[-1]}"
+    ]
     if history.unreadable_lines:
         lines.append(f"Lines skipped because they were cut off or damaged: {history.unreadable_lines}")
     if len(norms := history.global_norms[numpy.isfinite(history.global_norms)]):
@@ -52,6 +54,10 @@ def _summary(history: History) -> list[str]:
     if history.overflows:
         lines.append(f"Recorded updates that the fp16 loss scale skipped: {history.overflows}")
     return lines
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
@@ -119,5 +125,5 @@ def _first_nonfinite(history: History) -> str:
     if not history.nonfinite:
         return "NaN or Inf: none"
     step, records = next(iter(history.nonfinite.items()))
-    places = [f"{r.get('name')} (rank {r.get('rank')}, micro-step {r.get('micro_step')})" for r in records]
-    return f"NaN or Inf: first at step {step}, in {listing(places, most=3)}. Updates hit: {len(history.nonfinite)}."
+    places = [(r.get("name", "?"), r.get("rank", "?"), r.get("micro_step", "?")) for r in records]
+    return f"NaN or Inf: first at step {step}, in {nonfinite_places(places)}. Updates hit: {len(history.nonfinite)}."

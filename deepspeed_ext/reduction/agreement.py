@@ -107,7 +107,7 @@ class Agreement:
                 raise DeepSpeedExtError(
                     f"Rank {self.channel.ranks[rank]} was about to {action} and lost contact while waiting for rank "
                     f"{self.channel.ranks[source]}: some rank died, or stalled for more than the "
-                    f"{self._timeout.total_seconds():g} s given to init_distributed."
+                    f"{self._timeout.total_seconds():g} s of init_distributed's timeout."
                 ) from error
             bits |= int.from_bytes(inbox, "little")
             distance *= 2

@@ -13,14 +13,14 @@ class Reading(NamedTuple):
     """Sums of squares that a kernel took of local gradients on its way. They stay on the device until needed."""
 
     slots: list[Slot]
-    micro_steps: list[int]
+    moments: list[tuple[int, int]]  # each slot's `micro_step` and `arrival`
     squares: torch.Tensor
     sent: bool  # taken while flattening; otherwise of a running sum
 
     @classmethod
     def blank(cls, slots: list[Slot], device: torch.device, sent: bool) -> "Reading":
         squares = torch.zeros(len(slots), dtype=torch.float64, device=device)
-        return cls(slots, [slot.micro_step for slot in slots], squares, sent)
+        return cls(slots, [(slot.micro_step, slot.arrival) for slot in slots], squares, sent)
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
@@ -32,7 +32,7 @@ class Ledger:
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
         self._kernels, self._device = kernels, device
         self.arrived: dict[Slot, None] = {}  # gradients that still lie in `.grad`, in order
-        self.arrived_numel = 0
+        self.arrived_numel = self._arrivals = 0
         self.held = 0  # a bit for each slot that has a `local`
         self.ready = 0  # those of them that this backward pass has added to; the others may still gain some
         self.readings: list[Reading] = []
@@ -41,6 +41,7 @@ class Ledger:
         if slot not in self.arrived:
             self.arrived[slot] = None
             self.arrived_numel += slot.numel
+            slot.arrival = self._arrivals = self._arrivals + 1
 
     def absorb(self, micro_step: int, for_keeps: bool) -> None:
         self.take(self.arrived, micro_step, for_keeps)
@@ -92,7 +93,7 @@ class Ledger:
     def clear(self) -> None:
         self.arrived.clear()
         self.readings.clear()
-        self.arrived_numel = self.held = self.ready = 0
+        self.arrived_numel = self._arrivals = self.held = self.ready = 0
 
     @staticmethod
     def _accumulator(slot: Slot, grad: torch.Tensor) -> torch.Tensor:

@@ -38,6 +38,7 @@ class Slot:
     filled: bool = False
     local: torch.Tensor | None = None
     micro_step: int = 0  # of the latest addition to `local`
+    arrival: int = 0  # that addition's number among the window's on this rank
     index: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
 from ..errors import ConfigError
 from ..log import listing, suggestion, warn
-from ..settings import BLOCK
+from ..settings import BLOCK, KEYS
 
 # Top-level keys whose value DeepSpeed uses as it comes, with no default to fall back on.
 _NUMBERS = """
@@ -108,7 +108,9 @@ def _mend(value: Any, path: str, autos: list[str]) -> Any:
 
 def _check_keys(config: dict[str, Any]) -> None:
     for key in config:
-        if key not in KNOWN_KEYS:
+        if key in KEYS:
+            warn(f'the config key "{key}" has no effect at the top level. Put it inside "{BLOCK}": {{...}}.')
+        elif key not in KNOWN_KEYS:
             near = suggestion(str(key).lower(), KNOWN_KEYS, most=1, cutoff=0)
             warn(f'the config key "{key}" is unknown, and DeepSpeed ignores it.{near}')
 

@@ -14,7 +14,7 @@ from ..gradients.health import Examination, NonFinite, examine, trace_nonfinite
 from ..gradients.probe import Diversion
 from ..gradients.selection import Catalog
 from ..gradients.window import CALLER_FLAG, Window
-from ..log import announce, listing, logger, warn
+from ..log import announce, logger, nonfinite_places, rank_listing, warn
 from ..monitor.recorder import Recorder
 from ..reduction.agreement import Agreement
 from ..settings import Settings
@@ -97,7 +97,7 @@ class Training:
         is_due = is_boundary or (self.settings.sync or by_default) == "backward"
         self.is_complete, self.was_discarded = is_boundary and may_sync, False
         self.has_held_back |= not may_sync
-        if loss is not None and engine.fp16_enabled():
+        if loss is not None:
             self._losses.append(loss.detach().reshape(()))
         window.begin_backward(sync=may_sync and is_due and engine.enable_backward_allreduce)
 
@@ -172,35 +172,40 @@ class Training:
         step = self.engine.global_steps + 1
         is_recorded = self.recorder is not None and self.recorder.is_due(step)
         examination = examine(self.window, self._model_parts, detailed=is_recorded)
-        is_routine = False
         if not examination.is_finite:
-            agreements = [self.wiring.agreement, *([Agreement.of(self._model_parts)] if self._model_parts else [])]
-            self.nonfinite = trace_nonfinite(self.window, examination, agreements)
-            is_routine = self._is_routine_overflow(agreements)
-        is_alarming = not examination.is_finite and not is_routine
-        if self.recorder is not None and (is_recorded or is_alarming):
-            self.recorder.record(step, examination, self.nonfinite, is_routine)
-        if not examination.is_finite:
-            found = f"NaN or Inf in the gradients of update {step}, first in {listing(self.nonfinite, most=4)}."
-            if is_routine:
-                logger.debug("deepspeed_ext: %s The loss scale is too high.", found)
-            elif self.settings.on_nonfinite == "raise":
-                raise NonFiniteError(f"{found} The weights are unchanged; engine.grads.discard() lets training go on.")
-            else:
-                announce(f"{found} The update is skipped.")
+            self._report_nonfinite(step, examination, is_recorded)
+        elif self.recorder is not None and is_recorded:
+            self.recorder.record(step, examination, [], False)
         return examination
 
-    def _is_routine_overflow(self, agreements: list[Agreement]) -> bool:
-        """A dynamic loss scale finds its level by overflowing. That explains no NaN in the loss, nor at its floor."""
+    def _report_nonfinite(self, step: int, examination: Examination, is_recorded: bool) -> None:
+        agreements = [self.wiring.agreement, *([Agreement.of(self._model_parts)] if self._model_parts else [])]
+        self.nonfinite = trace_nonfinite(self.window, examination, agreements)
+        bad_losses = [] if all(loss.isfinite() for loss in self._losses) else [torch.distributed.get_rank()]
+        for agreement in agreements:
+            bad_losses = [rank for ranks in agreement.collect(bad_losses) for rank in ranks]
+        is_routine = not bad_losses and self._can_lower_loss_scale()
+        if self.recorder is not None and (is_recorded or not is_routine):
+            self.recorder.record(step, examination, self.nonfinite, is_routine)
+        found = f"NaN or Inf in the gradients of update {step}"
+        found += f", first in {nonfinite_places(self.nonfinite)}." if self.nonfinite else ": their norm overflows."
+        if bad_losses:
+            found += f" The loss itself was not finite on {rank_listing(bad_losses)}, so look in the forward pass."
+        if is_routine:
+            logger.debug("deepspeed_ext: %s The loss scale is too high.", found)
+        elif self.settings.on_nonfinite == "raise":
+            raise NonFiniteError(f"{found} The weights are unchanged; engine.grads.discard() lets training go on.")
+        else:
+            announce(f"{found} The update is skipped.")
+
+    def _can_lower_loss_scale(self) -> bool:
+        """A dynamic loss scale finds its level by overflowing."""
         engine = self.engine
         if engine.torch_autocast_z0_gradscaler is not None:
             return self.stage.loss_scale() > 1
         if not (engine.fp16_enabled() and engine.dynamic_loss_scale()):
             return False
-        losses_are_finite = all(bool(loss.isfinite()) for loss in self._losses)
-        for agreement in agreements:
-            losses_are_finite = all(agreement.collect(losses_are_finite))
-        return losses_are_finite and self.stage.loss_scale() > engine._config.float16_config.min_loss_scale
+        return bool(self.stage.loss_scale() > engine._config.float16_config.min_loss_scale)
 
     def _close_window(self) -> None:
         self.window.close()

@@ -54,7 +54,7 @@ def test_a_killed_or_stalled_rank_ends_the_other(mode):
     port = free_port()
     with unsupervised(0, port, mode) as survivor, unsupervised(1, port, mode):
         output = output_of(survivor, succeeds=False)
-    assert "lost contact while waiting for rank 1" in output and (mode == "die" or "the 8 s given" in output)
+    assert "lost contact while waiting for rank 1" in output and (mode == "die" or "the 8 s of" in output)
 
 
 def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):

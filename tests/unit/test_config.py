@@ -59,6 +59,7 @@ WRONG = {
     r'"deepspeed_ext\.call_timeout" must be a positive': {"deepspeed_ext": {"call_timeout": 0}},
     r'"deepspeed_ext\.monitor\.every" must be a whole': {"deepspeed_ext": {"monitor": {"every": 0.5}}},
     r"\"deepspeed_ext\.monitor\.paht\". Did you mean 'path'": {"deepspeed_ext": {"monitor": {"paht": "x"}}},
+    r'"deepspeed_ext\.monitor\.path" must be a file': {"deepspeed_ext": {"monitor": {"path": "."}}},
     r'"deepspeed_ext" must be an object': {"deepspeed_ext": True},
 }
 
@@ -73,13 +74,15 @@ def test_wrong_values_are_named(message):
     ("change", "message"),
     [
         ({"gradient_cliping": 2.0}, "\"gradient_cliping\" is unknown.*Did you mean 'gradient_clipping'"),
+        ({"monitor": {"every": 2}}, '"monitor" has no effect at the top level. Put it inside "deepspeed_ext"'),
         ({"bf16": {"enabled": "auto"}}, r'"bf16\.enabled" is "auto"'),
         ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}, r'reduce_bucket_size" is "auto"'),
     ],
 )
 def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UserWarning, match=message) as caught:
         assert train(start(CLEAN | change), 1).global_steps == 1
+    assert any("deepspeed_ext:" in str(w.message) and w.filename.endswith("harness.py") for w in caught)  # the caller
 
 
 def test_a_path_inside_the_config(tmp_path):

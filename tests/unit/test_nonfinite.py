@@ -59,7 +59,7 @@ def test_a_loss_scale_finds_its_level_quietly_but_a_nan_loss_raises(stage, caplo
         train(engine, 10)
     assert 0 < engine.skipped_steps < 10 and engine.was_step_applied() and "NaN or Inf" not in caplog.text
     engine.backward(engine(batch(0)) * (math.nan if rank() == 1 else 1))
-    with pytest.raises(DeepSpeedExtError, match="NaN or Inf"):
+    with pytest.raises(DeepSpeedExtError, match=r"NaN or Inf.*The loss itself was not finite on rank 1,"):
         engine.step()
 
 
@@ -116,3 +116,17 @@ def test_stage_0_with_fp16_autocast():
     assert (NAME, 1, 0) in engine.grads.nonfinite
     engine.torch_autocast_z0_gradscaler.update(128.0)
     twin.train(2).assert_weights(train(engine, 2))
+
+
+@pytest.mark.parametrize("setup", [*map(Setup, STAGES), Setup(2, gas=2, sync="step", bucket=10**6)], ids=str)
+def test_the_origin_comes_before_the_layers_that_it_spread_to(setup, caplog):
+    engine = setup.engine()
+
+    def spoil(module, inputs, output):
+        output.register_hook(lambda grad: grad * (math.nan if rank() == 1 else 1))
+
+    with engine.module.blocks[1].up.register_forward_hook(spoil):
+        train(engine, 1)
+    layers = list(dict.fromkeys(record.name.rpartition(".")[0] for record in engine.grads.nonfinite))
+    assert layers[:3] == ["blocks.1.up", "blocks.1.norm", "blocks.0.down"] and layers[-1] == "embed"
+    assert ("first in blocks.1.up." in caplog.text) == (rank() == 0) and "The loss itself" not in caplog.text

@@ -212,6 +212,12 @@ def test_wrong_uses_are_named():
         ]:
             with pytest.raises(DeepSpeedExtError, match=message):
                 call()
+    with engine.probe() as probe:
+        with torch.no_grad(), pytest.raises(DeepSpeedExtError, match="enable_grad"):
+            engine.backward(engine(batch(0)))
+        engine.backward(engine(batch(0)))
+    with pytest.raises(DeepSpeedExtError, match="Name the weights"):
+        probe.grads.norms()
     Setup(3).twin().train(1).assert_weights(train(engine, 1))
 
 

@@ -150,6 +150,10 @@ def test_select():
     assert list(norms([model.gain, "gain", ["unused.b*"], model.head])) == ["gain", "embed.weight", "unused.bias"]
     assert list(norms("head.weight")) == ["head.weight"]
     assert not any(name.startswith("frozen") for name in norms())
+    with pytest.raises(DeepSpeedExtError, match=r"Did you mean '[\w.]*down.weight' or '[\w.]*down.weight'\?"):
+        norms("*.down.lora.weight")
+    with pytest.raises(DeepSpeedExtError, match=r"items\(\) takes a glob"):
+        engine.grads.full("*.up.bias")
 
 
 @pytest.mark.ranks(2)
