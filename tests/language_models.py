@@ -7,8 +7,9 @@ from harness import DEVICE
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
-def llama():
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False))
+def llama(**settings):
+    config = transformers.LlamaConfig(**SIZES, **settings, initializer_range=0.2, use_cache=False)
+    return transformers.LlamaForCausalLM(config)
 
 
 def qwen3_moe():

@@ -68,6 +68,8 @@ class Diversion:
     def __init__(self, selected: Named, slots: list[Slot], catalog: Catalog, wiring: Wiring, training: Window) -> None:
         self._selected = {id(param) for param in selected.values()}
         self._training = training
+        self._frozen = [name for name, param in selected.items() if not param.requires_grad]
+        self._first_node = torch.autograd._get_sequence_nr()
         self._has_ended = False
         self.window = Window(slots, wiring, _ProbeStorage(slots, training))
         self.window.on_stray_gradient = lambda slot: self._join_backward()
@@ -79,6 +81,14 @@ class Diversion:
         self._begin_backward()
         loss.backward(retain_graph=retain_graph)
         self.window.end_backward()
+
+    def check_graph(self) -> None:
+        """Backward has reached an output of the engine."""
+        if self._frozen and (node := torch._C._current_autograd_node()) and node._sequence_nr() < self._first_node:
+            raise WindowError(
+                f"This forward pass ran before the probe, while {self._frozen[0]} was frozen, so its graph has no "
+                "way to that weight. Run the forward pass inside the probe."
+            )
 
     @contextlib.contextmanager
     def active(self, model: torch.nn.Module) -> Iterator[None]:
@@ -114,6 +124,11 @@ class Diversion:
         def on_gradient(grad: torch.Tensor) -> None:
             if not self._has_ended and self.window.will_get_gradients():
                 self._join_backward()
+            if self._has_ended and (torch.autograd._is_checkpoint_valid() or self._training.will_get_gradients()):
+                raise WindowError(
+                    "This forward pass ran in a probe that has ended, so its graph lacks most weights. Run it again, "
+                    "or call backward inside that probe."
+                )
 
         for output in tree_leaves(outputs):
             if isinstance(output, torch.Tensor) and output.grad_fn is not None:

@@ -15,6 +15,8 @@ def preserved(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     modes = [module.training for module in modules]
     tables = [dict(module._buffers) for module in modules]  # a forward pass may replace a buffer, too
     buffers = [(buffer, buffer.data, buffer.detach().clone()) for buffer in model.buffers()]
+    # Plain attributes may say what a buffer holds, as the cached length of a rotary embedding does.
+    labels = [_plain_attributes(module) if module._buffers else {} for module in modules]
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -22,10 +24,14 @@ def preserved(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         numpy.random.set_state(numpy_state)
-        for module, mode, table in zip(modules, modes, tables, strict=True):
-            module.training = mode
+        for module, mode, table, attributes in zip(modules, modes, tables, labels, strict=True):
+            vars(module).update(attributes, training=mode)
             module._buffers.update(table)
         for buffer, data, values in buffers:
             # By way of `.data`, so that a training graph which has saved the buffer still accepts it.
             is_expanded = data.layout == torch.strided and 0 in data.stride()
             buffer.data = data if is_expanded else data.copy_(values)
+
+
+def _plain_attributes(module: torch.nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | torch.Tensor | None)}

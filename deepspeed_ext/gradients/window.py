@@ -38,7 +38,7 @@ class Window:
         self._exposure = Exposure(self.reducer, storage)
         self._autograd_hooks: list[Any] = []
         self._stream: Any = None
-        self.on_stray_gradient: Callable[[Slot], None] = self._note_stray_gradient
+        self.on_stray_gradient: Callable[[Slot], None] = self.note_stray_gradient
         self.is_lent = False  # `.grad` is in other hands
         self._reset()
         self.add(slots)
@@ -88,7 +88,7 @@ class Window:
     def will_get_gradients(self) -> bool:
         """Inside autograd: is this a backward pass for our parameters, and not `autograd.grad` or one for inputs?"""
         if torch.autograd._is_checkpoint_valid():  # that is, it is not restricted to given inputs
-            return bool(self.slots)
+            return any(slot.param.requires_grad for slot in self.slots)
         edges = (get_gradient_edge(slot.param) for slot in self.slots if slot.param.requires_grad)
         try:
             return any(torch._C._will_engine_execute_node(edge.node) for edge in edges)
@@ -248,9 +248,7 @@ class Window:
             tensor.record_stream(self._stream)
         return self._stream
 
-    def _note_stray_gradient(self, slot: Slot) -> None:
-        if self.is_lent:
-            return
+    def note_stray_gradient(self, slot: Slot) -> None:
         if self.hooks.local and self.hooks.covers("local", [slot]):
             self.in_backward = True
             raise WindowError(

@@ -14,6 +14,7 @@ SUPPORTED = ">=0.20.2,<0.21"
 # What we override, call or replace. Class attributes here; what only instances have is in `check_attributes` calls.
 _RELIED_ON = {
     "": "initialize DeepSpeedEngine DeepSpeedHybridEngine PipelineEngine DualPipeVEngine",
+    "runtime.engine": "_ENGINE_BACKWARD_GRAPH_TRACKER",
     "runtime.engine:DeepSpeedEngine": """
         _backward_prologue _backward_epilogue _backward_prologue_per_tensor _forward_prologue _forward_epilogue
         _take_model_step _broadcast_model _configure_optimizer _configure_zero_optimizer _configure_bf16_optimizer

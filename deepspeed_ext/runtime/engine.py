@@ -10,11 +10,12 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from deepspeed.runtime.utils import maybe_loss_for_backward
 
-from ..errors import ConfigError, UnsupportedError, WindowError
+from ..errors import ConfigError, UnsupportedError
 from ..gradients.window import after_this_backward
 from ..log import announce, warn
 from ..settings import Settings, read_settings
 from .construction import Construction
+from .direct_backward import hidden_outputs
 from .engine_api import EngineApi
 from .stock_path import feature_with_own_path
 from .training import Training
@@ -24,7 +25,7 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     """Hands the method our `Training`. Without one, DeepSpeed's method of that name runs instead."""
 
     @functools.wraps(getattr(DeepSpeedEngine, method.__name__))
-    def dispatch(self: EngineApi, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self: EngineApi, /, *args: Any, **kwargs: Any) -> Any:
         if self._training is None:
             return getattr(DeepSpeedEngine, method.__name__)(self, *args, **kwargs)
         return method(self, self._training, *args, **kwargs)
@@ -85,13 +86,22 @@ class Engine(EngineApi, Construction):
         super().destroy()
 
     @_on_our_path
+    def forward(self, training: Training, /, *inputs: Any, **kwargs: Any) -> Any:
+        outputs = super().forward(*inputs, **kwargs)
+        for output in hidden_outputs(outputs) if torch.is_grad_enabled() else ():
+            output.register_hook(self._backward_prologue_per_tensor)
+        return outputs
+
+    @_on_our_path
     def backward(self, training: Training, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
+        if training.fetcher is not None and not training.window.in_backward:
+            training.fetcher.restore_residents()  # if the program ran submodules itself, no hook may come in time
         if training.diversion is not None:
             training.diversion.backward(loss, retain_graph)
             return loss
         if self.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not self._running_engine_backward:
-                training.direct_backward.stop_watching()
+                training.direct_backward.leave_to_engine()
                 self._begin_backward(training, loss)
             if self._scales_its_own_loss():
                 loss = loss.clone()  # the gradient is scaled, so the loss that is logged and returned is not
@@ -118,20 +128,16 @@ class Engine(EngineApi, Construction):
     @_on_our_path
     def _backward_prologue(self, training: Training) -> None:
         """Backward has reached an output of `forward`. If the program started it, this is the first we hear of it."""
-        if training.diversion is not None or self._running_engine_backward_count:
+        if training.diversion is not None:
+            return training.diversion.check_graph()
+        if self._running_engine_backward_count:
             return
         window = training.window
         if torch._C._are_functorch_transforms_active() or not window.will_get_gradients():
             return
         if window.in_backward:
             return
-        if not (self._manual_backward_expected or self._running_engine_backward) and training.stage.loss_scale() != 1:
-            raise WindowError("The loss must be scaled: use engine.backward(loss) or engine.scale(loss).backward().")
-        self._manual_backward_expected = False
-        if self._running_engine_backward:  # a pipeline stage, which is handed gradients that are divided already
-            training.direct_backward.stop_watching()
-        else:
-            training.direct_backward.begin(self.gradient_accumulation_steps())
+        training.adopt_backward()
         self._begin_backward(training, None)
         after_this_backward(self._backward_epilogue)
 
@@ -160,7 +166,7 @@ class Engine(EngineApi, Construction):
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled() and training.window.has_failed():
             training.window.check_usable("forward()")
-        training.direct_backward.watch(self.gradient_accumulation_steps())
+        training.direct_backward.expect(self.gradient_accumulation_steps())
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with _replaced(self, zero_optimization_partition_weights=lambda: False):
             return super()._forward_prologue(inputs, kwargs)

@@ -1,11 +1,13 @@
 """The rules of training that hold on every stage: when to reduce, what `zero_grad` drops, what an update checks."""
 
 import contextlib
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from deepspeed.runtime.engine import _ENGINE_BACKWARD_GRAPH_TRACKER
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from ..errors import NonFiniteError, UnsupportedError, WindowError
@@ -17,14 +19,17 @@ from ..gradients.window import CALLER_FLAG, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
 from ..monitor.recorder import Recorder
 from ..reduction.agreement import Agreement
+from ..reduction.slot import Slot
 from ..settings import Settings
 from . import wiring
-from .direct_backward import DirectBackward
+from .direct_backward import MUST_SCALE, DirectBackward
 from .optimizers import SUBCLASS_OF
 from .stages import stage_of
 from .zero3.fetcher import Fetcher
 from .zero3.offload import ParameterOffload
 from .zero_grad import redirect_zero_grad
+
+_trainings: "weakref.WeakSet[Training]" = weakref.WeakSet()  # one graph can pass through several engines
 
 
 class Training:
@@ -35,6 +40,7 @@ class Training:
         self.window = Window(self.stage.make_slots(), self.wiring, self.stage)
         wiring.check_ranks_start_alike(engine, self.stage, settings, self.wiring)
         self.direct_backward = DirectBackward(self.window)
+        self.window.on_stray_gradient = self._on_stray_gradient
         self.catalog = Catalog(engine.module)
         self.grads = Gradients(self.window, self.catalog, self)
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
@@ -53,6 +59,7 @@ class Training:
         self._drops = 0
         self._losses: list[torch.Tensor] = []
 
+        _trainings.add(self)
         self.fetcher = self._adopt_parameter_offload()
         self._undo = [hook.remove for hook in wiring.pace_at_communicating_modules(engine.module, self._pace)]
         if engine.basic_optimizer is not None:
@@ -62,6 +69,7 @@ class Training:
             announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
 
     def destroy(self) -> None:
+        _trainings.discard(self)
         self.window.detach()
         self.direct_backward.stop_watching()
         self.window.reducer.release_buffers()
@@ -81,13 +89,41 @@ class Training:
                 f"{call} cannot be called during the optimizer's step, which clips and unscales the gradients in "
                 "place. Use engine.register_step_hook(fn)."
             )
+        self.direct_backward.check_scaled(call)
         if self.stage.is_offloaded():
             raise WindowError(f"{call} cannot reach gradients that are offloaded. Call engine.reload_states() first.")
+
+    def adopt_backward(self) -> None:
+        """A backward pass that `engine.backward` did not begin has reached the engine's outputs."""
+        engine, scale = self.engine, self.stage.loss_scale()
+        if any(other.diversion is not None for other in _trainings):
+            raise WindowError(
+                "A backward pass in one engine's probe would add to the training gradients of another engine. Enter "
+                "a probe of that one too: `with first.probe(select), second.probe():`."
+            )
+        driver = next((other for other in _trainings if other.engine._running_engine_backward), None)
+        if engine._running_engine_backward:  # a pipeline stage, which is handed gradients that are scaled already
+            self.direct_backward.leave_to_engine()
+        elif driver is not None:  # it has divided by the accumulation steps, and applied a loss scale of its own
+            self.direct_backward.begin(driver.stage.loss_scale() / scale)
+        elif scale != 1 and not engine._manual_backward_expected:
+            raise WindowError(f"The loss must be scaled: {MUST_SCALE}.")
+        else:
+            is_divided = _ENGINE_BACKWARD_GRAPH_TRACKER.is_current_graph_registered()  # by one of DeepSpeed's engines
+            self.direct_backward.begin(1 if is_divided else engine.gradient_accumulation_steps())
+        engine._manual_backward_expected = False
+
+    def _on_stray_gradient(self, slot: Slot) -> None:
+        if not self.window.is_lent:
+            is_scaled = self.engine._manual_backward_expected or self.stage.loss_scale() == 1
+            self.direct_backward.note_stray_gradient(slot, is_scaled)
+            self.window.note_stray_gradient(slot)
 
     def begin_backward(self, loss: torch.Tensor | None) -> None:
         engine, window = self.engine, self.window
         window.check_not_lent("backward()")
         window.check_usable("backward()")
+        self.direct_backward.check_scaled("backward()")
         if not window.is_open and self.stage.has_changed():
             window.add(self.stage.make_slots())
             self.catalog.refresh()
@@ -135,6 +171,7 @@ class Training:
             raise WindowError("step() cannot be called from a step hook.")
         self.window.check_usable("step()")
         self.window.check_not_lent("step()")
+        self.direct_backward.check_scaled("step()")
         if self._sync("step", CALLER_FLAG * bool(self.step_hooks)) & CALLER_FLAG and self.window.is_open:
             self._run_step_hooks()
         self.nonfinite = []

@@ -1,12 +1,11 @@
 """Changes to the model, the optimizer or the place of their state after `initialize`."""
 
 import copy
-import functools
 
 import pytest
 import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
-from harness import DEVICE, Net, Setup, assert_close, batch, initialize, train, weights
+from harness import DEVICE, Net, Setup, assert_close, batch, train, weights
 from small_model import Small, plain
 from torch import nn
 
@@ -95,15 +94,6 @@ def test_a_window_lasts_across_offload_states(stage, monkeypatch):
         engine.step()
     twin.step()
     twin.assert_weights(engine)
-
-
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_second_engine_takes_over_a_model(stage):
-    setup, plain_sgd = Setup(stage), functools.partial(torch.optim.SGD, lr=0.1)
-    model = train(setup.engine(make_optimizer=plain_sgd), 1).module
-    second = initialize(model=model, optimizer=plain_sgd(model.parameters()), config=setup.config())
-    setup.twin(make_optimizer=plain_sgd).train(3).assert_weights(train(second, 2, start=1))
-    assert deepspeed_ext.get_engine(model) is second
 
 
 def test_a_copy_of_the_model_is_its_own():

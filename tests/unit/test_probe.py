@@ -23,6 +23,7 @@ from harness import (
     weights,
     world_size,
 )
+from language_models import llama, tokens
 from small_model import Small
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -235,3 +236,37 @@ def test_a_probe_through_a_checkpoint_that_only_another_weight_feeds(stage):
         engine.backward(engine(batch(0)))
     twin.backward(0)
     assert_close(dict(probe.grads.items()), {"first.weight": twin.grad("first.weight")})
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_graph_that_crosses_the_probes_boundary(stage):
+    setup = Setup(stage)
+    engine, twin = setup.engine(), setup.twin()
+    twin.backward(0)
+    earlier = engine(batch(0))
+    with engine.probe("embed.weight") as probe:
+        engine.backward(earlier, retain_graph=True)
+        inside = engine(batch(0))
+    assert_close(dict(probe.grads.items()), {"embed.weight": twin.grad("embed.weight")})
+    with pytest.raises(DeepSpeedExtError, match=r"while frozen\.weight was frozen"), engine.probe("frozen.weight"):
+        engine.backward(earlier)
+    with pytest.raises(DeepSpeedExtError, match="a probe that has ended"):
+        engine.backward(inside)
+    engine.grads.discard()
+    setup.twin().train(1).assert_weights(train(engine, 1))
+
+
+@pytest.mark.ranks(2)
+def test_a_rotary_embedding_that_grows_in_a_probe():
+    def trained(with_probe):
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        engine = Setup(0).engine(lambda: llama(max_position_embeddings=4, rope_parameters=rope))
+        ids = tokens(batch(0))
+        if with_probe:
+            with engine.probe():
+                engine(input_ids=ids)
+        engine.backward(engine(input_ids=ids, labels=ids).loss)
+        engine.step()
+        return weights(engine)
+
+    assert_identical(trained(True), trained(False))

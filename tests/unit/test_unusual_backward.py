@@ -263,3 +263,16 @@ def test_stage_3_modules_whose_results_leave_unseen(way):
         engine.backward(loss)
         twin.backward(number)
     twin.assert_grads(engine.grads.items())
+
+
+def test_stage_3_gathers_between_a_submodules_forward_and_backward():
+    def loss_of(model, data):
+        return model.blocks[0].norm(data.randn(2, 7))[:, 0].square().mean()
+
+    engine, twin = Setup(3).engine(), Setup(3).twin()
+    loss = loss_of(engine.module, batch(0))
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        pass  # leaves even the small parameters partitioned
+    engine.backward(loss)
+    twin.backward(0, loss_of=loss_of)
+    twin.assert_grads(engine.grads.items())

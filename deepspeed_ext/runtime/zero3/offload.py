@@ -12,7 +12,7 @@ from .fetcher import Fetcher, Limits
 from .linear import spare_residents
 from .pool import Pool
 
-_managers: "weakref.WeakSet[ParameterOffload]" = weakref.WeakSet()
+_managers: "weakref.WeakKeyDictionary[ParameterOffload, None]" = weakref.WeakKeyDictionary()  # oldest first
 
 
 class ParameterOffload(DeepSpeedZeRoOffload):
@@ -24,7 +24,7 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         for manager in [stock, *_managers]:  # an earlier engine may have wrapped the same model
             if manager.module is stock.module:
                 manager._remove_module_hooks()
-        _managers.add(stock)
+        _managers[stock] = None
         pool = Pool([param for param in stock.module.parameters() if hasattr(param, "ds_id")], wiring)
         limits = Limits(
             stock._prefetch_bucket_sz, stock._max_reuse_distance_in_numel, stock._max_available_parameters_in_numel
@@ -37,6 +37,15 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         spare_residents(pool.residents)
         pool.request([param for param in pool.missing_residents() if param.ds_numel == 0])
         return stock
+
+    def destroy(self) -> None:
+        super().destroy()
+        peers = [manager for manager in _managers if manager.module is self.module]
+        _managers.pop(self, None)
+        if len(peers) > 1 and peers[-1] is self:  # the engine that this one took the model from gets it back
+            self.fetcher.release_all()
+            peers[-2].fetcher.release_all()
+            peers[-2]._register_deepspeed_module(self.module)
 
     def _register_deepspeed_module(self, module: torch.nn.Module, count: Any = None) -> None:
         """Generation helpers take the hooks off, and call this to get them back."""
