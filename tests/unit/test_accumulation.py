@@ -119,6 +119,7 @@ def test_the_memory_that_holding_costs_is_logged(stage, caplog):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("gas", [1, 3])
+@pytest.mark.ranks(2)
 def test_a_coalesced_block_and_one_step_is_one_update(stage, gas):
     setup = Setup(stage, gas=gas)
     engine, twin = setup.engine(), setup.twin()
@@ -160,6 +161,7 @@ def owners_of_zero_grad(engine):
 
 
 @pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(2, sync="step")], ids=str)
+@pytest.mark.ranks(2)
 def test_zero_grad_at_the_top_or_the_bottom_changes_nothing(setup):
     setup = setup.but(gas=3)
     engine = setup.engine()
@@ -174,6 +176,7 @@ def test_zero_grad_at_the_top_or_the_bottom_changes_nothing(setup):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.ranks(2)
 def test_zero_grad_drops_a_complete_window(setup):
     engine = setup.engine()
     for number, owner in enumerate(owners_of_zero_grad(engine)):
@@ -186,6 +189,7 @@ def test_zero_grad_drops_a_complete_window(setup):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.ranks(2)
 def test_a_step_on_an_emptied_window_warns_and_changes_nothing(setup):
     setup = setup.but(gas=2)
     engine = train(setup.engine(), 1)

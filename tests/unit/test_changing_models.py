@@ -11,6 +11,8 @@ from torch import nn
 
 import deepspeed_ext
 
+pytestmark = pytest.mark.ranks(2)
+
 
 def test_stage_0_takes_edits_to_grad_and_late_changes_to_the_model():
     def run(stock):

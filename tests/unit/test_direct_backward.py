@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext import DeepSpeedExtError
 
+pytestmark = pytest.mark.ranks(2)
+
 
 @pytest.mark.parametrize(
     "setup", [*(Setup(stage, gas=2) for stage in STAGES), Setup(2, "fp16"), Setup(0, "fp16")], ids=str
@@ -41,7 +43,6 @@ def test_backward_that_bypasses_the_engine_is_still_reduced(stage):
     twin.assert_weights(engine)
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", STAGES)
 def test_backward_called_on_the_loss_divides_every_term_once(stage):
     setup = Setup(stage, gas=3)
@@ -75,7 +76,6 @@ class Boxing(Small):
         return Output(torch.distributions.Normal(super().forward(x), 1))
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", [Setup(0, gas=2), Setup(3, gas=2), Setup(2, "fp16", gas=2)], ids=str)
 def test_outputs_inside_objects(setup):
     def loss_of(model, data):
@@ -99,7 +99,6 @@ def chunked(model, data):
     return sum(checkpoint(head, chunk, use_reentrant=True).square().mean() for chunk in model(data.randn(2, 6)))
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("engine_first", [False, True])
 def test_a_head_outside_the_engine_and_both_ways_to_start_backward(stage, engine_first):
@@ -118,7 +117,6 @@ def test_a_head_outside_the_engine_and_both_ways_to_start_backward(stage, engine
     twin.assert_weights(engine)
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 2])
 def test_an_unscaled_gradient_from_outside_the_engine_may_be_cleared_but_not_used(stage):
     setup = Setup(stage, "fp16")

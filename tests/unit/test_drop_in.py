@@ -97,6 +97,7 @@ def test_deepspeeds_options(stage, zero, extra):
 
 
 @pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(2, offload=True), Setup(3, "bf16", offload=True)], ids=str)
+@pytest.mark.ranks(2)
 def test_optimizer_and_scheduler_from_the_config(setup):
     blocks = {
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-3}},
@@ -160,6 +161,7 @@ def test_stage_3_gradients_stay_readable_after_the_step():
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.ranks(2)
 def test_step_called_on_the_returned_optimizer(stage):
     setup = Setup(stage, clip=0.5)
     engine = setup.engine()

@@ -83,6 +83,7 @@ def test_gradients_are_right_in_mid_window_and_add_up(setup, direct):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.ranks(2)
 def test_with_activation_checkpointing(stage, reentrant):
     setup, make_model = Setup(stage), functools.partial(Net, reentrant)
     engine, twin = setup.engine(make_model), setup.twin()

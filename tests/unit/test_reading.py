@@ -73,6 +73,7 @@ def test_mid_window_and_at_the_boundary(setup):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.ranks(2)
 def test_with_activation_checkpointing(stage, reentrant):
     setup, model = Setup(stage, gas=2), functools.partial(Net, reentrant)
     check_training_with_reads(setup, setup.engine(model), setup.twin(model))

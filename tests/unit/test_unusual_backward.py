@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext import DeepSpeedExtError
 
+pytestmark = pytest.mark.ranks(2)
+
 
 class Model(nn.Module):
     """`parts` are its modules and parameters, and `run(self, data)` its forward."""
@@ -254,7 +256,6 @@ class WithSecret(nn.Module):
         return vars(self.secretive).pop("aux").square().mean()
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("way", ["box", "box in a tuple", "nothing", "indices"])
 def test_stage_3_modules_whose_results_leave_unseen(way):
     setup = Setup(3)
