@@ -276,5 +276,5 @@ class Stage3(_Partitioned):
             slot.store = None
 
     def own_weights(self, slot: Slot) -> torch.Tensor:
-        partition = slot.param.ds_tensor  # type: ignore[attr-defined]
-        return partition[: slot.stop - slot.start]  # DeepSpeed 0.20.2 leaves the padding uninitialised
+        partition, numel = slot.param.ds_tensor, slot.stop - slot.start  # type: ignore[attr-defined]
+        return partition if numel == slot.chunk else partition[:numel]  # DeepSpeed 0.20.2 does not zero the padding
