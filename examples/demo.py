@@ -2,7 +2,8 @@
 
     deepspeed --num_gpus 2 examples/demo.py [--model HuggingFaceTB/SmolLM2-135M-Instruct]
 
-The text is Python's own language reference, which comes with the interpreter.
+The text is Python's own language reference, which comes with the interpreter. A pretrained model gets only
+its first pages, so that a few steps show the loss falling.
 """
 
 import argparse
@@ -24,7 +25,7 @@ TEXT = " ".join(" ".join(topics.values()).split())
 def load(name: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
     """The model, and the text as its tokens."""
     if name:
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT[:100_000], verbose=False).input_ids
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT[:6000]).input_ids
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), torch.tensor(tokens)
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -52,11 +53,11 @@ def show_gradients(engine) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a pretrained model's name or folder; a small new one by default")
-    parser.add_argument("--steps", type=int, help="150 by default, or 16 for a pretrained model")
+    parser.add_argument("--steps", type=int, help="150 by default, or 20 for a pretrained model")
     parser.add_argument("--records", type=Path, default=Path("out/demo/grads.jsonl"))
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    steps = options.steps or (16 if options.model else 150)
+    steps = options.steps or (20 if options.model else 150)
     rows, length, rate = (2, 64, 5e-5) if options.model else (8, 64, 2e-3)
 
     model, text = load(options.model)
