@@ -1,7 +1,7 @@
 """Time and bytes per update with 1, 4 and 16 accumulation steps, on the dense model."""
 
-from .measuring import interleaved, report, save, traffic_of
-from .trainers import Trainer, start, steps_of
+from .measuring import report, save
+from .trainers import Trainer, compare_steps, start
 
 
 def main() -> None:
@@ -15,11 +15,8 @@ def main() -> None:
                 "ours": Trainer(f"ours {stage}", "dense", gas=gas),
                 "ours, sync step": Trainer(f"ours {stage}", "dense", gas=gas, sync="step"),
             }
-            rows = results[case] = interleaved(steps_of(trainers), rounds, warmup=3 if gas == 1 else 1, title=case)
-            for name, trainer in trainers.items():
-                rows[name] |= traffic_of(trainer.step)
-                trainer.destroy()
-            report(f"Accumulation: {case}", rows)
+            results[case] = compare_steps(trainers, rounds, warmup=3 if gas == 1 else 1, title=case)
+            report(f"Accumulation: {case}", results[case])
     save(results)
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-from .measuring import ON_GPU, interleaved, report, save, traffic_of
-from .trainers import Trainer, start, steps_of
+from .measuring import ON_GPU, report, save
+from .trainers import Trainer, compare_steps, start
 
 ENGINES = ["no communication", "DDP", "FSDP2", *(f"{who} {stage}" for stage in range(4) for who in ("stock", "ours"))]
 CASES = {"dense": ("dense", 32, 25), "lora": ("lora", 32, 25), "dense, 512 tokens": ("dense", 512, 8)}
@@ -18,11 +18,8 @@ def main() -> None:
         trainers = {name: Trainer(name, kind, tokens) for name in ENGINES}
         if not ON_GPU:  # shows how much of the gain comes from replacing gloo's collectives with sends
             trainers |= {f"ours {n}, no sends": Trainer(f"ours {n}", kind, tokens, sends=False) for n in (2, 3)}
-        rows = results[case] = interleaved(steps_of(trainers), rounds, title=case)
-        for name, trainer in trainers.items():
-            rows[name] |= traffic_of(trainer.step)
-            trainer.destroy()
-        report(f"Step: {case}", rows)
+        results[case] = compare_steps(trainers, rounds, title=case)
+        report(f"Step: {case}", results[case])
     save(results)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import deepspeed
@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 import deepspeed_ext
 from deepspeed_ext.reduction.channel import Channel
 
-from .measuring import DEVICE
+from .measuring import DEVICE, interleaved, traffic_of
 
 BUCKET = 5_000_000
 TORCH_LINEAR = torch.nn.functional.linear
@@ -105,5 +105,10 @@ class Trainer:
         vars(self).clear()
 
 
-def steps_of(trainers: dict[str, Trainer]) -> dict[str, Callable[[], None]]:
-    return {name: trainer.step for name, trainer in trainers.items()}
+def compare_steps(trainers: dict[str, Trainer], rounds: int, **options: Any) -> dict[str, dict[str, float]]:
+    """Each one's step time and traffic. The trainers are destroyed."""
+    rows = interleaved({name: trainer.step for name, trainer in trainers.items()}, rounds, **options)
+    for name, trainer in trainers.items():
+        rows[name] |= traffic_of(trainer.step)
+        trainer.destroy()
+    return rows
