@@ -71,8 +71,7 @@ class Diversion:
         self._frozen = [name for name, param in selected.items() if not param.requires_grad]
         self._first_node = torch.autograd._get_sequence_nr()
         self._has_ended = False
-        self.window = Window(slots, wiring, _ProbeStorage(slots, training))
-        self.window.on_stray_gradient = lambda slot: self._join_backward()
+        self.window = Window(slots, wiring, _ProbeStorage(slots, training), lambda slot: self._join_backward())
         self.probe = Probe(_ProbeReader(self.window, catalog, selected))
 
     def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:

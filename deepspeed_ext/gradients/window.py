@@ -28,8 +28,21 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@contextlib.contextmanager
+def hookable(param: torch.Tensor) -> Iterator[None]:
+    """Only a trainable parameter accepts a hook, but a frozen one may be unfrozen later."""
+    was_trainable = param.requires_grad
+    param.requires_grad_(True)
+    try:
+        yield
+    finally:
+        param.requires_grad_(was_trainable)
+
+
 class Window:
-    def __init__(self, slots: list[Slot], wiring: Wiring, storage: Storage) -> None:
+    def __init__(
+        self, slots: list[Slot], wiring: Wiring, storage: Storage, on_stray_gradient: Callable[[Slot], None]
+    ) -> None:
         self.wiring, self.storage = wiring, storage
         self.reducer = Reducer(wiring, storage.allocate)
         self.slots = self.reducer.slots
@@ -38,7 +51,7 @@ class Window:
         self._exposure = Exposure(self.reducer, storage)
         self._autograd_hooks: list[Any] = []
         self._stream: Any = None
-        self.on_stray_gradient: Callable[[Slot], None] = self.note_stray_gradient
+        self._on_stray_gradient = on_stray_gradient  # one that arrives outside a backward pass of ours
         self.is_lent = False  # `.grad` is in other hands
         self._reset()
         self.add(slots)
@@ -60,9 +73,8 @@ class Window:
 
         for slot in slots:
             self.slot_of[id(slot.param)] = slot
-            was_trainable = slot.param.requires_grad  # it may be unfrozen later
-            self._autograd_hooks.append(slot.param.requires_grad_(True).register_post_accumulate_grad_hook(hook))
-            slot.param.requires_grad_(was_trainable)
+            with hookable(slot.param):
+                self._autograd_hooks.append(slot.param.register_post_accumulate_grad_hook(hook))
 
     def detach(self) -> None:
         while self._autograd_hooks:
@@ -229,7 +241,7 @@ class Window:
         if grad is None:
             return
         if not self.in_backward:
-            self.on_stray_gradient(slot)
+            self._on_stray_gradient(slot)
         # DeepSpeed's tiled layers clear the flag while more of this gradient is to come.
         if not self.in_backward or not getattr(slot.param, "ds_grad_is_ready", True):
             return

@@ -7,13 +7,12 @@ twice. So we divide at the weights.
 
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..errors import WindowError
-from ..gradients.window import Window, after_this_backward
+from ..gradients.window import Window, after_this_backward, hookable
 from ..reduction.slot import Slot
 
 MUST_SCALE = "use engine.backward(loss) or engine.scale(loss).backward()"
@@ -96,10 +95,9 @@ class DirectBackward:
 
     def _watch(self) -> None:
         for slot in self._window.slots[len(self._hooks) :]:
-            was_trainable = slot.param.requires_grad
             hook = functools.partial(_on_gradient, weakref.ref(self), slot.index)
-            self._hooks.append(slot.param.requires_grad_(True).register_hook(hook))
-            slot.param.requires_grad_(was_trainable)
+            with hookable(slot.param):
+                self._hooks.append(slot.param.register_hook(hook))
 
     def _note_early(self, slot: Slot, grad: torch.Tensor | None) -> None:
         if not self._early:
@@ -113,22 +111,3 @@ class DirectBackward:
 
 def _on_gradient(owner: "weakref.ref[DirectBackward]", index: int, grad: torch.Tensor | None) -> torch.Tensor | None:
     return None if (direct := owner()) is None else direct.divide(index, grad)
-
-
-def hidden_outputs(outputs: Any) -> list[torch.Tensor]:
-    """Those inside objects, such as a dataclass or a distribution, if there are no others for DeepSpeed to hook."""
-    if any(True for _ in _in_graph(outputs, objects_deep=0)):
-        return []
-    return list(_in_graph(outputs, objects_deep=3))
-
-
-def _in_graph(value: Any, objects_deep: int) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        if value.grad_fn is not None:
-            yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _in_graph(item, objects_deep)
-    elif objects_deep and not callable(value):
-        for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
-            yield from _in_graph(getattr(value, name, None), objects_deep - 1)

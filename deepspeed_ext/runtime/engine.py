@@ -15,8 +15,8 @@ from ..gradients.window import after_this_backward
 from ..log import announce, warn
 from ..settings import Settings, read_settings
 from .construction import Construction
-from .direct_backward import hidden_outputs
 from .engine_api import EngineApi
+from .outputs import hidden_outputs
 from .stock_path import feature_with_own_path
 from .training import Training
 

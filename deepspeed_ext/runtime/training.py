@@ -37,10 +37,9 @@ class Training:
         self.engine, self.settings = engine, settings
         self.stage = stage_of(engine)
         self.wiring = wiring.make_wiring(engine, self.stage, settings)
-        self.window = Window(self.stage.make_slots(), self.wiring, self.stage)
+        self.window = Window(self.stage.make_slots(), self.wiring, self.stage, self._on_stray_gradient)
         wiring.check_ranks_start_alike(engine, self.stage, settings, self.wiring)
         self.direct_backward = DirectBackward(self.window)
-        self.window.on_stray_gradient = self._on_stray_gradient
         self.catalog = Catalog(engine.module)
         self.grads = Gradients(self.window, self.catalog, self)
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()

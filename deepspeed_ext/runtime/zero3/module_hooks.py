@@ -13,6 +13,7 @@ from deepspeed.utils import z3_leaf_module
 from torch import nn
 
 from ...gradients.window import inside_autograd
+from ..outputs import leaves_of
 from .fetcher import Fetcher, Unit
 from .params import NOT_AVAILABLE
 from .pool import is_resident
@@ -161,18 +162,10 @@ def _may_hide_backward(output: Any, params: list[Any]) -> bool:
         return False
     if torch._C._are_functorch_transforms_active():
         return True
-    leaves = list(_leaves(output))
+    leaves = list(leaves_of(output))
     if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves):
         return True
     return not any(getattr(leaf, "requires_grad", False) for leaf in leaves) and any(p.requires_grad for p in params)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
 
 
 def _announce(tensor: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
