@@ -25,7 +25,18 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"deepspeed_ext: {message}", stacklevel=level)
+    warnings.warn(f"deepspeed_ext: {escaped(message)}", stacklevel=level)
+
+
+def escaped(message: str) -> str:
+    """Messages quote names and keys, which may hold anything."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message)
+
+
+def printable(name: object) -> str:
+    """In quotes and escaped if it holds what a terminal would act on, such as a newline or an escape code."""
+    text = str(name)
+    return text if text.isprintable() else repr(text)
 
 
 def suggestion(word: str, known: Iterable[str], most: int = 3, cutoff: float = 0.6) -> str:
@@ -34,7 +45,7 @@ def suggestion(word: str, known: Iterable[str], most: int = 3, cutoff: float = 0
 
 
 def listing(items: Sequence[object], most: int = 8) -> str:
-    shown = ", ".join(map(str, items[:most]))
+    shown = ", ".join(map(printable, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
@@ -45,7 +56,7 @@ def rank_listing(ranks: Sequence[int]) -> str:
 def nonfinite_places(records: Sequence[tuple[str, int, int]]) -> str:
     """Takes names, ranks and micro-steps, earliest first."""
     name, rank, micro_step = records[0]
-    text = f"{name} (rank {rank}, micro-step {micro_step})"
+    text = f"{printable(name)} (rank {rank}, micro-step {micro_step})"
     if later := list(dict.fromkeys(record[0] for record in records))[1:]:
         text += f", then in {listing(later, most=2)}"
     if others := list(dict.fromkeys(record[1] for record in records))[1:]:

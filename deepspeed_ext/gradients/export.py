@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +12,20 @@ from pathlib import Path
 import torch
 
 from ..errors import ArgumentError, DeepSpeedExtError, UnsupportedError
+from ..log import listing
 from ..reduction.agreement import Agreement
 
 INDEX = "model.safetensors.index.json"
 FILE_BYTES = 1 << 27  # and so the most that the writer holds, unless one gradient is larger
 _CONTENT = {"content": "gradients"}
+_OUR_FILES = "gradients-*-of-*.safetensors"
+_KEY_OF = {"__metadata__": ".__metadata__"}  # safetensors reserves it, and no parameter's name begins with a dot
+
+_WEIGHT_SUFFIXES = {".pth", ".ckpt", ".gguf", ".ggml", ".onnx", ".keras", ".tflite", ".distcp", ".nemo", ".pdparams"}
+# These hold batches and the like too, so they count only with a telling name or beside a model's config.
+_TENSOR_SUFFIXES = {".safetensors", ".bin", ".pt", ".h5", ".hdf5", ".msgpack", ".npz", ".pkl", ".pb", ".index"}
+_TELLING_NAME = re.compile("model|weight|adapter|consolidated|checkpoint|ckpt|state_dict", re.IGNORECASE)
+_MODEL_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 
 Gradients = Iterator[tuple[str, torch.Tensor | None]]
 
@@ -33,6 +44,7 @@ def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, agre
     problem = None
     if is_writer:
         try:
+            _check_holds_no_weights(Path(folder))
             _write(target, grads)
         except Exception as error:
             problem = f"rank {rank} could not write to {target}: {error}"
@@ -61,11 +73,12 @@ def _write(folder: Path, grads: Gradients) -> None:
         index = {"metadata": {"total_size": total, **_CONTENT}, "weight_map": weight_map}
         (work / INDEX).write_text(json.dumps(index, indent=2))
         for path in work.iterdir():
+            shutil.copymode(work / INDEX, path)  # safetensors ignores the umask
             with path.open("rb") as written:
                 os.fsync(written.fileno())
 
         # The index goes first and comes back last: with it, the folder holds one whole save.
-        for old in [folder / INDEX, *folder.glob("gradients-*-of-*.safetensors")]:
+        for old in [folder / INDEX, *folder.glob(_OUR_FILES)]:
             old.unlink(missing_ok=True)
         for number, file in enumerate(files):
             os.replace(work / str(number), folder / file)
@@ -80,13 +93,27 @@ def _files(grads: Gradients) -> Iterator[dict[str, torch.Tensor]]:
         if tensors and size + grad.nbytes > FILE_BYTES:
             yield tensors
             tensors, size = {}, 0
-        tensors[name] = grad.cpu()
+        tensors[_KEY_OF.get(name, name)] = grad.cpu()
         size += grad.nbytes
     yield tensors
 
 
 def _check_holds_no_weights(folder: Path) -> None:
-    index = folder / INDEX
-    is_foreign = index.exists() and not _CONTENT.items() <= json.loads(index.read_text()).get("metadata", {}).items()
-    if is_foreign or (folder / "model.safetensors").exists():
-        raise FileExistsError("it holds a model's weights. Choose another folder.")
+    """Loaders would prefer our index to the weights."""
+    has_config = any((folder / name).exists() for name in _MODEL_CONFIGS)
+    if found := sorted(path.name for path in folder.glob("*") if _is_weights(path, has_config)):
+        raise FileExistsError(f"it holds a model's weights ({listing(found, most=3)}). Choose another folder.")
+
+
+def _is_weights(path: Path, has_config: bool) -> bool:
+    if path.name == INDEX:
+        try:
+            return not _CONTENT.items() <= json.loads(path.read_bytes())["metadata"].items()
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return True
+    if path.match(_OUR_FILES) or path.name == "training_args.bin":
+        return False
+    suffix = Path(path.name.removesuffix(".index.json")).suffix.lower()
+    return suffix in _WEIGHT_SUFFIXES or (
+        suffix in _TENSOR_SUFFIXES and (has_config or bool(_TELLING_NAME.search(path.name)))
+    )

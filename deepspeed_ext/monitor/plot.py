@@ -2,18 +2,37 @@
 
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy
 
 from ..errors import ArgumentError, UnsupportedError
-from .history import History
+from ..log import printable
+from .history import History, Run
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_LABELS = 500, 1000, 40
+_RANGE = 1e-50, 1e50  # wider than fp32, and narrow enough for a logarithmic axis
 _ALARM = "#e5322d"
 
 
-def draw(history: History, path: str | os.PathLike[str]) -> None:
+def draw(history: History, path: str | os.PathLike[str]) -> list[Path]:
+    """Draws the last run, and those of other engines at that time. Returns the files, the last run's first."""
+    path, last = Path(path), history.runs[-1]
+    if path.name in ("", "..") or path.is_dir():
+        raise ArgumentError(f"Cannot write the plot to {path}: it is a folder.")
+    if not path.suffix:
+        path = path.with_name(f"{path.name.rstrip('.')}.png")
+    runs = {path: last}
+    for number, run in enumerate(history.runs[:-1], 1):
+        if run.last_line > last.first_line:
+            runs[path.with_stem(f"{path.stem}.run{number}")] = run
+    for file, run in runs.items():
+        _draw_run(run, file)
+    return list(runs)
+
+
+def _draw_run(run: Run, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -21,16 +40,15 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
 
     figure = Figure(figsize=(11, 9), dpi=110, layout="constrained")
     heat, norm, noise = figure.subplots(3, sharex=True, height_ratios=(5, 1, 1))
-    if history.names:
-        _draw_heat_map(figure, heat, history)
+    if run.names:
+        _draw_heat_map(figure, heat, run)
     for axes, values, label in (
-        (norm, history.global_norms, "global norm"),
-        (noise, history.noise_scales, "noise scale\n(samples)"),
+        (norm, run.global_norms, "global norm"),
+        (noise, run.noise_scales, "noise scale\n(samples)"),
     ):
+        values = _in_range(values)
         if (values > 0).any():
-            axes.semilogy(
-                history.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1
-            )
+            axes.semilogy(run.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1)
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")
             if numpy.nanmax(values) < 100 * values[values > 0].min():
@@ -40,8 +58,8 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
             axes.set_yticks([])
         axes.set_ylabel(label)
         axes.grid(alpha=0.3)
-    if history.nonfinite:
-        first = next(iter(history.nonfinite))
+    if run.nonfinite:
+        first = next(iter(run.nonfinite))
         for axes in (heat, norm, noise):
             line = axes.axvline(first, color=_ALARM, lw=1, ls="--")
         norm.legend([line], [f"first NaN or Inf, step {first}"], loc="best", fontsize="small")
@@ -49,19 +67,19 @@ def draw(history: History, path: str | os.PathLike[str]) -> None:
     noise.xaxis.get_major_locator().set_params(integer=True)
     try:
         figure.savefig(path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # the last for a format that needs TeX
         raise ArgumentError(f"Cannot write the plot to {path}: {error}") from error
 
 
-def _draw_heat_map(figure: Any, axes: Any, history: History) -> None:
+def _draw_heat_map(figure: Any, axes: Any, run: Run) -> None:
     from matplotlib import colormaps
     from matplotlib.colors import LogNorm
 
     # Cells that share a pixel show their largest, so that no spike is lost.
-    steps, count = history.steps, len(history.names)
+    steps, count = run.steps, len(run.names)
     columns = numpy.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     rows = numpy.arange(0, count, max(-(-count // _MOST_ROWS), 1))
-    cells = numpy.fmax.reduceat(numpy.fmax.reduceat(history.norms, columns, axis=0), rows, axis=1).T
+    cells = _in_range(numpy.fmax.reduceat(numpy.fmax.reduceat(run.norms, columns, axis=0), rows, axis=1).T)
     positive = cells[cells > 0]
     low, high = (numpy.percentile(positive, 0.1), positive.max()) if len(positive) else (1e-8, 1.0)
     spacing = (steps[-1] - steps[0]) / (len(steps) - 1) if len(steps) > 1 else 1
@@ -77,12 +95,16 @@ def _draw_heat_map(figure: Any, axes: Any, history: History) -> None:
         )
     figure.colorbar(mesh, ax=axes, extend="min", pad=0.01, label="gradient norm (black: zero; red: not finite)")
     labelled = numpy.unique(numpy.linspace(0, count - 1, min(count, _MOST_LABELS)).round().astype(int))
-    axes.set_yticks(labelled + 0.5, _shortened([history.names[row] for row in labelled]), fontsize=7)
+    axes.set_yticks(labelled + 0.5, _shortened([run.names[row] for row in labelled]), fontsize=7, parse_math=False)
     axes.invert_yaxis()
     axes.set_title("Gradient norm of each parameter")
 
 
+def _in_range(values: Any) -> Any:
+    return numpy.where(values > 0, values.clip(*_RANGE), values)
+
+
 def _shortened(names: list[str]) -> list[str]:
     prefix = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
-    names = [name.removeprefix(prefix).removeprefix(".").removesuffix(".weight") for name in names]
-    return [(name if len(name) <= 48 else f"…{name[-47:]}").replace("$", r"\$") for name in names]
+    names = [printable(name.removeprefix(prefix).removeprefix(".").removesuffix(".weight")) for name in names]
+    return [name if len(name) <= 48 else f"…{name[-47:]}" for name in names]

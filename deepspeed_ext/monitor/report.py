@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from ..log import nonfinite_places
-from .history import History
+from ..log import listing, nonfinite_places, printable
+from .history import History, Run
 
 DRIFT = 100  # between the medians of the first and the last tenth of the records
 OUT_OF_LINE = 1e4  # between a parameter's last tenth and the median parameter's
 SPIKE = 10  # above the medians of the records just before and just after
 _NEIGHBOURS = 10
-_SHOWN = 10
+_SHOWN, _WIDEST = 10, 100
 
 Array = NDArray[numpy.float64]
 
@@ -25,34 +25,53 @@ class Finding(NamedTuple):
 
 
 def write_report(history: History) -> str:
+    runs = history.runs
+    parts = ["\n".join(notes)] if (notes := _skipped_lines(history)) else []
+    for number, run in enumerate(runs, 1):
+        title = f"=== Run {number} of {len(runs)}, lines {run.first_line} to {run.last_line} ===\n"
+        parts.append(title * (len(runs) > 1) + _verdict(run))
+    return ("\n\n" if len(runs) > 1 else "\n").join(parts)
+
+
+def _skipped_lines(history: History) -> list[str]:
+    notes = []
+    if damaged := history.damaged:
+        notes.append(f"Lines skipped because they were cut off or damaged: {damaged.count} ({damaged.first})")
+    if newer := history.newer:
+        notes.append(f"Lines skipped because a later release wrote them: {newer.count} ({newer.first})")
+    return notes
+
+
+def _verdict(run: Run) -> str:
     with warnings.catch_warnings(), numpy.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
-        vanishing, exploding = _drifts(history)
-        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(history)}
-    lines = _summary(history)
+        vanishing, exploding = _drifts(run)
+        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run)}
+    lines = _summary(run)
     for title, findings in sections.items():
         lines += ["", f"{title}: {len(findings) or 'none'}"]
         shown = sorted(findings, key=lambda finding: -finding.severity)[:_SHOWN]
-        width = max((len(finding.name) for finding in shown), default=0)
-        lines += [f"  {finding.name:{width}}  {finding.detail}" for finding in shown]
+        width = min(max((len(printable(finding.name)) for finding in shown), default=0), _WIDEST)
+        lines += [f"  {printable(finding.name):{width}}  {finding.detail}" for finding in shown]
         if len(findings) > len(shown):
             lines.append(f"  and {len(findings) - len(shown)} milder ones")
-    return "\n".join([*lines, "", _first_nonfinite(history)])
+    return "\n".join([*lines, "", _first_nonfinite(run)])
 
 
-def _summary(history: History) -> list[str]:
-    steps = history.steps
+def _summary(run: Run) -> list[str]:
+    steps = run.steps
     lines = [
-        f"{_count(len(steps), 'record')} of {_count(len(history.names), 'parameter')}, steps {steps[0]} to {steps[-1]}"
+        f"{_count(len(steps), 'record')} of {_count(len(run.names), 'parameter')}, steps {steps[0]} to {steps[-1]}"
     ]
-    if history.unreadable_lines:
-        lines.append(f"Lines skipped because they were cut off or damaged: {history.unreadable_lines}")
-    if len(norms := history.global_norms[numpy.isfinite(history.global_norms)]):
+    if len(norms := run.global_norms[numpy.isfinite(run.global_norms)]):
         lines.append(f"Global norm: {norms[0]:.3g} at first, {norms[-1]:.3g} at last, {norms.max():.3g} at most")
-    if len(scales := history.noise_scales[numpy.isfinite(history.noise_scales)]):
+    if len(scales := run.noise_scales[numpy.isfinite(run.noise_scales)]):
         lines.append(f"Noise scale: {scales[-1]:.3g} samples; batches much larger than that gain little")
-    if history.overflows:
-        lines.append(f"Recorded updates that the fp16 loss scale skipped: {history.overflows}")
+    if run.overflows:
+        lines.append(f"Recorded updates that the fp16 loss scale skipped: {run.overflows}")
+    if run.discarded:
+        shown = listing([f"step {step} with norm {norm:.3g}" for step, norm in run.discarded.items()], most=3)
+        lines.append(f"Updates that a step hook skipped: {len(run.discarded)} ({shown})")
     return lines
 
 
@@ -60,8 +79,8 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
-    norms = history.norms
+def _drifts(run: Run) -> tuple[list[Finding], list[Finding]]:
+    norms = run.norms
     tenth = max(len(norms) // 10, 1)
     # A gradient may start at zero for good reason, as LoRA's first factor does.
     first = numpy.nanmedian(numpy.where(norms[:tenth] > 0, norms[:tenth], numpy.nan), axis=0)
@@ -69,7 +88,7 @@ def _drifts(history: History) -> tuple[list[Finding], list[Finding]]:
     typical = numpy.nanmedian(last[last > 0])
     healthy = SPIKE * numpy.nanmedian(first)  # one that only catches up with the others is not exploding
     vanishing, exploding = [], []
-    for name, start, end in zip(history.names, first, last, strict=True):
+    for name, start, end in zip(run.names, first, last, strict=True):
         change = f"{start:.3g} -> {end:.3g}"
         contrast = f"{end:.3g}, against {typical:.3g} for the median parameter"
         if end == 0:
@@ -90,8 +109,8 @@ def _median_of_last(column: Array, count: int) -> float:
     return float(numpy.median(column[numpy.isfinite(column)][-count:]))
 
 
-def _spikes(history: History) -> list[Finding]:
-    norms, count = history.norms, len(history.norms)
+def _spikes(run: Run) -> list[Finding]:
+    norms, count = run.norms, len(run.norms)
     if count < 3:
         return []
     # Medians of blocks stand in for a sliding median, which would take far longer.
@@ -107,11 +126,9 @@ def _spikes(history: History) -> list[Finding]:
     findings = []
     for column in numpy.flatnonzero(ratios.max(axis=0, initial=0) >= SPIKE):
         row, times = ratios[:, column].argmax(), (ratios[:, column] >= SPIKE).sum()
-        detail = (
-            f"{norms[row, column]:.3g} at step {history.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
-        )
+        detail = f"{norms[row, column]:.3g} at step {run.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
         detail += f" ({times} spikes in all)" if times > 1 else ""
-        findings.append(Finding(ratios[row, column], history.names[column], detail))
+        findings.append(Finding(ratios[row, column], run.names[column], detail))
     return findings
 
 
@@ -121,9 +138,8 @@ def _middle(block: Array) -> Array:
     return numpy.take_along_axis(numpy.sort(block, axis=0), middle[None], axis=0)[0]
 
 
-def _first_nonfinite(history: History) -> str:
-    if not history.nonfinite:
+def _first_nonfinite(run: Run) -> str:
+    if not run.nonfinite:
         return "NaN or Inf: none"
-    step, records = next(iter(history.nonfinite.items()))
-    places = [(r.get("name", "?"), r.get("rank", "?"), r.get("micro_step", "?")) for r in records]
-    return f"NaN or Inf: first at step {step}, in {nonfinite_places(places)}. Updates hit: {len(history.nonfinite)}."
+    step, places = next(iter(run.nonfinite.items()))
+    return f"NaN or Inf: first at step {step}, in {nonfinite_places(places)}. Updates hit: {len(run.nonfinite)}."

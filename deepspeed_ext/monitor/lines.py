@@ -1,0 +1,111 @@
+"""Reads one line of a monitor file, and checks every field that the report uses."""
+
+import json
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from .records import FIRST_DETAIL, VERSION
+
+_DETAILS = f', "{FIRST_DETAIL}": {{'.encode()
+_LARGEST_COUNT = 10**12
+
+Place = tuple[str, int, int]  # name, rank and micro-step
+
+
+class DamagedLine(Exception):
+    """Says what is wrong with it."""
+
+
+class OtherVersion(DamagedLine):
+    """A record, but of a format that this release does not know."""
+
+
+@dataclass
+class Line:
+    """Missing and non-finite figures are NaN."""
+
+    step: int
+    run: str | None  # the first release wrote none, and no `start` or `every`
+    start: int
+    every: int
+    names: list[str]
+    norms: NDArray[numpy.float64]
+    global_norm: float
+    noise_scale: float
+    nonfinite: list[Place]
+    is_overflow: bool
+    is_discarded: bool
+
+
+def parse_line(data: bytes) -> Line:
+    record = _load(data)
+    if (version := _count(record, "version")) != VERSION:
+        raise OtherVersion(f"version {version}")
+    step, norms, run = _count(record, "step"), record.get("norm"), record.get("run")
+    if not isinstance(norms, dict):
+        raise DamagedLine('"norm" is not an object')
+    if not isinstance(run, str | None):
+        raise DamagedLine('"run" is not text')
+    return Line(
+        step=step,
+        run=run,
+        start=_count(record, "start", default=step),
+        every=_count(record, "every", default=_LARGEST_COUNT),
+        names=list(norms),
+        norms=_norms(list(norms.values())),
+        global_norm=_figure(record.get("global_norm"), '"global_norm"'),
+        noise_scale=_figure(record.get("noise_scale"), '"noise_scale"'),
+        nonfinite=_places(record.get("nonfinite") or []),
+        is_overflow=bool(record.get("loss_scale_overflow")),
+        is_discarded=bool(record.get("skipped")),
+    )
+
+
+def _load(data: bytes) -> dict[str, Any]:
+    end = data.find(_DETAILS)
+    can_skip_details = end >= 0 and data.endswith((b"}}\n", b"}}\r\n")) and data.find(b'"norm": {', 0, end) >= 0
+    try:
+        record = json.loads(data[:end] + b"}" if can_skip_details else data)
+    except RecursionError:
+        raise DamagedLine("it is nested too deeply") from None
+    except ValueError:
+        raise DamagedLine("it is not JSON") from None
+    if not isinstance(record, dict):
+        raise DamagedLine("it is not an object")
+    return record
+
+
+def _count(record: dict[str, Any], key: str, default: int | None = None) -> int:
+    value = record.get(key, default)
+    if type(value) not in (int, float) or not 0 <= value <= _LARGEST_COUNT or value != int(value):
+        raise DamagedLine(f'"{key}" is not a count' if key in record else f'it has no "{key}"')
+    return int(value)
+
+
+def _figure(value: Any, what: str) -> float:
+    if value is None:
+        return math.nan
+    if type(value) not in (int, float) or value < 0:
+        raise DamagedLine(f"{what} is {value!r:.30}, not a number from 0 up")
+    return float(value) if value <= sys.float_info.max else math.nan
+
+
+def _norms(values: list[Any]) -> NDArray[numpy.float64]:
+    if set(map(type, values)) <= {float, int}:  # most lines, and far quicker
+        norms = numpy.array(values)
+        if norms.dtype == float and ((norms >= 0) & (norms < math.inf)).all():
+            return norms
+    return numpy.array([_figure(value, "a norm") for value in values], float)
+
+
+def _places(records: Any) -> list[Place]:
+    if not isinstance(records, list) or not all(
+        isinstance(r, dict) and isinstance(r.get("name"), str) for r in records
+    ):
+        raise DamagedLine('"nonfinite" is not a list of places')
+    return [(record["name"], _count(record, "rank"), _count(record, "micro_step")) for record in records]

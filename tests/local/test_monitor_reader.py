@@ -1,0 +1,182 @@
+"""The report on files with several runs, with damage, and with seeded nonsense."""
+
+import json
+import math
+import random
+import re
+
+import pytest
+
+from deepspeed_ext import DeepSpeedExtError
+from deepspeed_ext.monitor import history
+from deepspeed_ext.monitor.history import read_history
+from deepspeed_ext.monitor.plot import draw
+from deepspeed_ext.monitor.records import Record
+from deepspeed_ext.monitor.report import write_report
+
+
+def line(step, run="a", start=0, every=1, names=("w",), norm=1.0, **fields):
+    spoiled = [{"name": names[0], "rank": 1, "micro_step": 0}] * math.isnan(norm)
+    overall = {"global_norm": norm, "noise_scale": 4.0, "nonfinite": spoiled, **fields}
+    overall |= {"run": run, "start": start, "every": every} if run else {}
+    table = (tuple(names), [norm] * len(names))
+    return Record(step, overall, {"norm": table, "max_abs": table}).line()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(lines):
+        (tmp_path / "grads.jsonl").write_bytes(lines if isinstance(lines, bytes) else "".join(lines).encode())
+        return read_history(tmp_path / "grads.jsonl")
+
+    return read
+
+
+def summary(found):
+    return [(run.steps.tolist(), list(run.nonfinite)) for run in found.runs]
+
+
+NAN = math.nan
+FILES = {
+    "two engines": (
+        [line(1), line(1, "b"), line(2, norm=NAN), line(2, "b"), line(3), line(3, "b")],
+        [([1, 2, 3], [2]), ([1, 2, 3], [])],
+    ),
+    "a clean rerun": (
+        [line(3, every=10, norm=NAN), line(10, every=10), line(10, "b", every=10)],
+        [([3, 10], [3]), ([10], [])],
+    ),
+    "a rerun after the first release": ([line(3, None, norm=NAN), line(10, every=10)], [([3], [3]), ([10], [])]),
+    "resumed from the first release": ([line(1, None), line(2, None), line(2, start=1)], [([1, 2], [])]),
+    "resumed from before a NaN": (
+        [line(10, every=10), line(12, every=10, norm=NAN), line(17, every=10, norm=NAN), line(20, "b", 15, 10)],
+        [([10, 12, 20], [12])],
+    ),
+    "rolled back": ([line(10, every=10), line(17, norm=NAN), line(20, "a", 15)], [([10, 20], [])]),
+    "resumed after a rerun that died early": (
+        [line(1), line(2), line(3), line(1, "b", norm=NAN), line(4, "c", 3)],
+        [([1], [1]), ([1, 2, 3, 4], [])],
+    ),
+    "two engines resumed": (
+        [line(1, norm=NAN), line(1, "b", names="v"), line(2, "c", 1), line(2, "d", 1, names="v")],
+        [([1, 2], [1]), ([1, 2], [])],
+    ),
+    "two like engines resumed": (
+        [line(1), line(1, "b", norm=NAN), line(2), line(2, "b"), line(3, "c", 2), line(3, "d", 2)],
+        [([1, 2], []), ([1, 2], [1]), ([3], []), ([3], [])],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FILES)
+def test_each_run_gets_its_own_verdict(case, read):
+    lines, expected = FILES[case]
+    found = read(lines)
+    assert summary(found) == expected
+    verdicts = re.findall(r"NaN or Inf: (?:none|first at step (\d+))", write_report(found))
+    assert verdicts == [str(steps[0]) if steps else "" for _, steps in expected]
+
+
+def test_the_plots_paths_are_the_true_ones(read, tmp_path):
+    found = read([line(1, "old"), *FILES["two engines"][0]])
+    assert draw(found, tmp_path / "x") == [tmp_path / "x.png", tmp_path / "x.run2.png"]
+    assert sorted(path.name for path in tmp_path.glob("x*")) == ["x.png", "x.run2.png"]
+    with pytest.raises(DeepSpeedExtError, match="it is a folder"):
+        draw(found, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damaged", "cause"),
+    [
+        (line(2, global_norm="n/a"), "\"global_norm\" is 'n/a'"),
+        (line(2, noise_scale=[1]), '"noise_scale" is [1]'),
+        (line(2, nonfinite="yes"), '"nonfinite" is not a list'),
+        (line(2).replace('"w": 1', '"w": [1, 2]'), "a norm is [1, 2]"),
+        (line(10**30), '"step" is not a count'),
+        ("[" * 10_000 + "]" * 10_000 + "\n", "it is nested too deeply"),
+        ('{"version": 2, "step": "new"}\n', "version 2"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_line_that_cannot_be_used_is_named_and_the_rest_is_read(damaged, cause, read):
+    assert summary(found := read([line(1), damaged, line(3)])) == [([1, 3], [])]
+    assert f"1 (line 2: {cause}" in write_report(found)
+    with pytest.raises(DeepSpeedExtError, match="line 1"):
+        read([damaged])
+
+
+def test_limits_name_the_line(read, tmp_path, monkeypatch):
+    with (tmp_path / "long").open("w") as file:
+        file.write(line(1))
+        file.truncate(1500 << 20)  # a hole, which takes no space
+    with pytest.raises(DeepSpeedExtError, match="line 2 is longer than the limit of 128 MiB"):
+        read_history(tmp_path / "long")
+    with pytest.raises(DeepSpeedExtError, match="by line 1001 there are more than 1,000 runs"):
+        read([line(1, str(run)) for run in range(1010)])
+    monkeypatch.setattr(history, "MOST_CELLS", 100)
+    with pytest.raises(DeepSpeedExtError, match="by line 11 a run has more than 100 norms"):
+        read([line(step, names=[str(step)]) for step in range(1, 50)])
+
+
+ODD_NAMES = ["a\x1b[2Jb", "two\nlines", "nul\0", "\ud800", "\u202eturned", r"$\x$", "a/b", "a b", "a_b", "é" * 300]
+
+
+def test_names_stay_text(read, tmp_path):
+    found = read([line(1, names=ODD_NAMES, norm=NAN), line(2, names=ODD_NAMES, norm=0.0)])
+    text = write_report(found)
+    assert text.replace("\n", "").isprintable() and r"'two\nlines'" in text and r"in 'a\x1b[2Jb' (rank 1" in text
+    assert draw(found, tmp_path / "out.svg")[0].stat().st_size
+
+
+def test_each_name_gets_a_tag_and_a_csv_file_of_its_own():
+    table = (("plain.weight", "x/y", *ODD_NAMES), list(range(12)))
+    figures = Record(1, {"global_norm": NAN, "noise_scale": NAN}, {"norm": table}).figures()
+    files = {re.sub("[/ ]", "_", tag) + ".csv" for tag in figures}
+    assert len(files) == 12 and all(file.isprintable() and len(file.encode()) < 255 for file in files)
+    assert [figures[f"grads/norm/{name}"] for name in ("plain.weight", "x/y", "a_b")] == [0, 1, 10]
+
+
+VALUES = [None, True, -1, 0, 2.5, 1e308, 5e-324, 10**400, math.inf, NAN, "", "\x1b", [], [[1]], {}, {"a": {}}, [{}]]
+
+
+def spoil(rng, value):
+    if isinstance(value, dict) and value and rng.random() < 0.9:
+        key = rng.choice(list(value))
+        return {k: v for k, v in value.items() if k != key} | (
+            {key: spoil(rng, value[key])} if rng.random() < 0.9 else {}
+        )
+    if isinstance(value, list) and value and rng.random() < 0.8:
+        return [spoil(rng, value[0])]
+    return rng.choice(VALUES)
+
+
+def nonsense(rng):
+    lines = []
+    for step in range(1, rng.randint(2, 14)):
+        norm = rng.choice([1.0, 1.0, 0.0, 1e-30, 1e30, NAN])
+        names = rng.sample(ODD_NAMES, rng.randint(1, 3))
+        text = line(step, rng.choice("aab"), rng.choice([0, 0, 3]), 1, names, norm, skipped=rng.random() < 0.1)
+        lines.append(json.dumps(spoil(rng, json.loads(text))) + "\n" if rng.random() < 0.5 else text)
+    data = bytearray("".join(lines).encode())
+    for _ in range(rng.choice([0, 0, 1, 5])):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice([0, 1, 30])] = rng.randbytes(rng.randint(0, 2))
+    return bytes(data)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("draws", "plots"), [(200, 0), pytest.param(2000, 6, marks=pytest.mark.slow)])
+def test_nonsense_gives_a_report_or_a_message(draws, plots, read, tmp_path):
+    reports = 0
+    for seed in range(draws):
+        try:
+            text = write_report(found := read(nonsense(random.Random(seed))))
+        except DeepSpeedExtError as error:
+            text = str(error)
+            assert "line " in text, seed
+        else:
+            reports += 1
+            assert all((run.steps[1:] > run.steps[:-1]).all() for run in found.runs), seed
+            assert seed >= plots or draw(found, tmp_path / "out.png")
+        assert text.replace("\n", "").isprintable(), seed
+    assert reports > draws * 0.8
