@@ -1,6 +1,8 @@
 """Reads a DeepSpeed config as people save it."""
 
-import codecs
+import io
+import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -24,16 +26,18 @@ _SWITCHES = """
     disable_python_gc zero_allow_untested_optimizer zero_force_ds_cpu_optimizer dataloader_drop_last
     use_data_before_expert_parallelism deterministic_mode
 """.split()
-_OTHERS = """
-    optimizer scheduler fp16 bf16 bfloat16 torch_autocast data_types zero_optimization communication_data_type
-    seq_parallel_communication_data_type gradient_allreduce_op activation_checkpointing pipeline hybrid_engine
-    tensor_parallel expert_parallel compile checkpoint aio data_efficiency flops_profiler autotuning timers log_level
-    comms_logger tensorboard wandb csv_monitor comet datastates quantization weight_quantization
+_OBJECTS = """
+    optimizer scheduler fp16 bf16 bfloat16 torch_autocast data_types zero_optimization activation_checkpointing pipeline
+    hybrid_engine tensor_parallel expert_parallel compile checkpoint aio data_efficiency flops_profiler autotuning
+    timers comms_logger tensorboard wandb csv_monitor comet datastates quantization weight_quantization
 """.split()
-KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OTHERS, BLOCK]
+_OTHERS = "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op log_level".split()
+KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OBJECTS, *_OTHERS, BLOCK]
+MOST_BYTES, MOST_LEVELS = 1 << 20, 100
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d{1,99}(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _AUTO_IS_A_VALUE = re.compile(
     rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$"
 )
@@ -46,6 +50,7 @@ def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool)
         raise ConfigError(f"The config in {source} must be an object, not a {type(config).__name__}.")
     if not config and config is not source:
         raise ConfigError(f"The config file {source} is empty.")
+    _check_depth(config, "", 1)
     autos: list[str] = []
     mended = _mend(config, "", autos)
     _check_keys(mended)
@@ -62,28 +67,56 @@ def _load(source: Any) -> Any:
     if not os.path.exists(source):
         try:
             return load_ds_config(os.fspath(source))  # it may be base64
-        except ValueError:
+        except (ValueError, IndexError, OverflowError, RecursionError):
             raise ConfigError(f"The config file {source} does not exist.") from None
     try:
         with open(source, "rb") as file:
-            return hjson.loads(_decode(file.read()), object_pairs_hook=dict_raise_error_on_duplicate_keys)
+            return _parse(file.read(MOST_BYTES + 1))
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read the config file {source}: {error}") from error
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _parse(data: bytes) -> Any:
+    if len(data) > MOST_BYTES:
+        line = data.count(b"\n", 0, MOST_BYTES) + 1
+        raise ValueError(f"it passes the limit of {MOST_BYTES >> 20} MiB in line {line}.")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="surrogateescape").read()
+
+    def finite(number: str) -> float:
+        if math.isinf(float(number)):
+            raise hjson.HjsonDecodeError("This number is too large", text, text.find(number))
+        return float(number)
+
+    try:
+        return hjson.loads(text, object_pairs_hook=_checked_object, parse_float=finite)
+    except RecursionError:
+        raise hjson.HjsonDecodeError(f"More than {MOST_LEVELS} levels of nesting", text, _too_deep_at(text)) from None
+    except IndexError:  # hjson has run off the end
+        raise hjson.HjsonDecodeError("A comment or a string is not closed", text, len(text)) from None
+
+
+def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if any(isinstance(text, str) and _UNDECODED.search(text) for pair in pairs for text in pair):
+        key = next(key for key, value in pairs if _UNDECODED.search(f"{key}{value}"))
+        raise ValueError(f"the text of {key!r} is not in UTF-8. Save the file as UTF-8.")
+    return dict_raise_error_on_duplicate_keys(pairs)
+
+
+def _too_deep_at(text: str) -> int:
+    depth = 0
+    for bracket in re.finditer(r"[][{}]", text):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > MOST_LEVELS:
+            return bracket.start()
+    return 0
+
+
+def _check_depth(value: Any, key: str, level: int) -> None:
+    if isinstance(value, Mapping | list | tuple):
+        if level > MOST_LEVELS:
+            raise ConfigError(f"Config key {key!r} has more than {MOST_LEVELS} levels of nesting.")
+        for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _check_depth(item, key or str(inner), level + 1)
 
 
 def _mend(value: Any, path: str, autos: list[str]) -> Any:
@@ -101,7 +134,7 @@ def _mend(value: Any, path: str, autos: list[str]) -> Any:
     text = value.strip()
     if _TEXT_KEY.search(path.rpartition(".")[2]):
         return value
-    if _NUMBER.fullmatch(text):
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
         return hjson.loads(f"[{int(text) if text.lstrip('+-').isdigit() else float(text)!r}]")[0]
     return {"true": True, "false": False}.get(text.lower(), value)
 
@@ -111,7 +144,7 @@ def _check_keys(config: dict[str, Any]) -> None:
         if key in KEYS:
             warn(f'the config key "{key}" has no effect at the top level. Put it inside "{BLOCK}": {{...}}.')
         elif key not in KNOWN_KEYS:
-            near = suggestion(str(key).lower(), KNOWN_KEYS, most=1, cutoff=0)
+            near = suggestion(str(key)[:100].lower(), KNOWN_KEYS, most=1, cutoff=0)
             warn(f'the config key "{key}" is unknown, and DeepSpeed ignores it.{near}')
 
 
@@ -133,4 +166,10 @@ def _check_types(config: dict[str, Any]) -> None:
         values |= {f"{block}.params.{key}": params.get(key) for key in numeric if isinstance(params, dict)}
     for key, value in values.items():
         if isinstance(value, str | list | dict) and value != "auto":
-            raise ConfigError(f'Config key "{key}" must be a number, not {value!r}.')
+            raise ConfigError(f'Config key "{key}" must be a number, not {value!r:.60}.')
+    for key in _OBJECTS:
+        if isinstance(value := config.get(key), str | list) and value and value != "auto":
+            raise ConfigError(f'Config key "{key}" must be an object, not {value!r:.60}.')
+    for key in _SWITCHES:
+        if isinstance(value := config.get(key), str) and value not in ("", "auto"):
+            warn(f'the config key "{key}" is {value!r:.60}, which counts as true. Write true or false.')
