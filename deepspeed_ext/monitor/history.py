@@ -111,8 +111,8 @@ def read_history(path: str | os.PathLike[str]) -> History:
     if history.runs:
         return history
     if history.newer:
-        number, _, version = history.newer.first.partition(": ")
-        raise ArgumentError(f"{path} has records of {version} ({number}), and this release reads version {VERSION}.")
+        place, _, version = history.newer.first.partition(": ")
+        raise ArgumentError(f"{path} has records of {version} ({place}), and this release reads version {VERSION}.")
     raise ArgumentError(
         f"{path} holds no records of the deepspeed_ext monitor: {history.damaged.first or 'it is empty'}."
     )

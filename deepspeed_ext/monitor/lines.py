@@ -81,7 +81,7 @@ def _load(data: bytes) -> dict[str, Any]:
 
 
 def _count(record: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = record.get(key, default)
+    value: Any = record.get(key, default)
     if type(value) not in (int, float) or not 0 <= value <= _LARGEST_COUNT or value != int(value):
         raise DamagedLine(f'"{key}" is not a count' if key in record else f'it has no "{key}"')
     return int(value)
