@@ -9,19 +9,28 @@ export OMP_NUM_THREADS ?= 1
 
 READY := $(if $(filter .venv,$(VENV)),.venv/ready)
 OLDEST := $(abspath out/deepspeed-0.20.2)
+ONE_PROCESS := tests/local tests/kernels tests/standalone
 unit = scripts/launch $(1) --module pytest -q
 
-.PHONY: demo test test-oldest lint bench fuzz soak gpu-check
+.PHONY: demo test test-slow test-all test-oldest lint bench fuzz soak gpu-check
 
 demo: $(READY)
 	scripts/launch $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
 	deepspeed-ext report out/demo/grads.jsonl --plot out/demo/report.png
 
 test: $(READY)
-	pytest -q -rs tests/kernels tests/standalone
-	$(call unit,2) tests/unit
-	$(call unit,3) tests/unit
+	pytest -q -rs -m "not slow" $(ONE_PROCESS)
+	$(call unit,2) -m "not slow" tests/unit
+	$(call unit,3) -m "not slow" tests/unit
+
+test-slow: $(READY)
+	pytest -q -rs -m slow $(ONE_PROCESS)
+	$(call unit,1) tests/unit
+	$(call unit,2) -m slow tests/unit
+	$(call unit,3) -m slow tests/unit
 	$(call unit,4) tests/unit
+
+test-all: test test-slow
 
 # The oldest DeepSpeed that we accept, laid over the pinned one.
 test-oldest: $(READY) $(OLDEST)/deepspeed

@@ -1,5 +1,6 @@
 """Small models, engines over them, and the single-process twin that says what is right."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -8,6 +9,10 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -82,7 +87,7 @@ def batch(number):
 
 def seeded(make_model):
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return make_model()
 
 
@@ -182,6 +187,12 @@ def destroy_engines():
         _engines.pop().destroy()
 
 
+def copy_of(model):
+    """`deepcopy`, which is slow at each module's dozen empty tables of hooks unless it is handed their copies."""
+    tables = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(t): t.copy() for t in tables if type(t) is collections.OrderedDict and not t})
+
+
 class Twin:
     """One plain PyTorch process that runs every rank's micro-batches, with fp32 master weights."""
 
@@ -191,13 +202,14 @@ class Twin:
         for param in model.parameters():
             param.data = param.data.to(DTYPES[setup.precision]).float()
         self.params = dict(model.named_parameters())
+        self.start = {name: param.detach().clone() for name, param in self.params.items()}
         self.optimizer = make_optimizer(self.params.values())
 
     def backward(self, number, ranks=None, loss_of=lambda model, data: model(data), divisor=None):
         ranks = range(world_size()) if ranks is None else ranks
         loss_scale = 128 if self.setup.precision == "fp16" else 1
         for other in ranks:
-            worker = copy.deepcopy(self.model)
+            worker = copy_of(self.model)
             for param in worker.parameters():
                 param.data = param.data.to(DTYPES[self.setup.precision])
             (loss_of(worker, Batch((number, other))) * loss_scale / (divisor or self.setup.gas)).backward()
@@ -230,7 +242,8 @@ class Twin:
         assert_close(dict(grads), self.grads(), self.setup.precision)
 
     def assert_weights(self, engine):
-        assert_close(weights(engine), {name: p.detach() for name, p in self.params.items()}, self.setup.precision)
+        expected = {name: param.detach() for name, param in self.params.items()}
+        assert_trained_to(engine, expected, self.start, self.setup.precision)
 
 
 def micro_step(engine, number):
@@ -247,6 +260,41 @@ def train(engine, updates, start=0):
 @torch.no_grad()
 def weights(engine):
     return {name: deepspeed_ext.full_param(param).float().clone() for name, param in engine.module.named_parameters()}
+
+
+def masters_by_parameter(optimizer):
+    if isinstance(optimizer, FP16_UnfusedOptimizer):
+        for group, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+            yield from zip(group, masters, strict=True)
+    elif isinstance(optimizer, FP16_Optimizer):
+        for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat, strict=True):
+            yield from zip(group, flat.split([param.numel() for param in group]), strict=True)
+    elif isinstance(optimizer, DeepSpeedZeroOptimizer):  # whose `safe_*` calls misread round-robin partitions
+        for index, group in enumerate(optimizer.bit16_groups):
+            partition = optimizer.single_partition_of_fp32_groups[index].detach().cpu()
+            flat = torch.cat(from_all_ranks(partition, optimizer.real_dp_process_group[index]))
+            yield from ((param, flat[param.storage_offset() :][: param.numel()]) for param in group)
+
+
+@torch.no_grad()
+def master_weights(engine):
+    """The fp32 copies that the optimizer updates, where it has them."""
+    masters, result = dict(masters_by_parameter(engine.optimizer)), weights(engine)
+    for name, param in engine.module.named_parameters():
+        if result[name].numel():
+            master = masters.get(param) if masters else safe_get_full_fp32_param(param)
+            result[name] = result[name] if master is None else master.to(DEVICE, copy=True).view_as(result[name])
+    return result
+
+
+def assert_trained_to(engine, expected, start, precision):
+    """In 16 bits a share of a weight can exceed its whole update, so the updates since `start` are compared too."""
+    visible = weights(engine)
+    assert_close(visible, expected, precision)
+    if precision != "fp32":
+        masters, dtypes = master_weights(engine), {name: p.dtype for name, p in engine.module.named_parameters()}
+        assert_identical(visible, {name: master.to(dtypes[name]).float() for name, master in masters.items()})
+        assert_close(*({name: end[name] - start[name] for name in end} for end in (masters, expected)), precision)
 
 
 def assert_close(actual, expected, precision="fp32"):
@@ -268,9 +316,9 @@ def assert_ours_ran(engine):
     assert reducer.buckets_reduced > 0 and reducer.kernels.native
 
 
-def from_all_ranks(value):
-    values = [None] * world_size()
-    dist.all_gather_object(values, value)
+def from_all_ranks(value, group=None):
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
     return values
 
 

@@ -12,6 +12,11 @@ def llama(**settings):
     return transformers.LlamaForCausalLM(config)
 
 
+def mistral():
+    config = transformers.MistralConfig(**SIZES, num_key_value_heads=2, initializer_range=0.2, use_cache=False)
+    return transformers.MistralForCausalLM(config)
+
+
 def qwen3_moe():
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
     config = transformers.Qwen3MoeConfig(

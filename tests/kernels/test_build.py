@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 USE_KERNELS = """
 import torch
 from deepspeed_ext import ops
@@ -28,6 +30,7 @@ def start(cache, code=USE_KERNELS, **environment):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_build_blocks_nobody_and_ranks_build_once(tmp_path):
     calls, compiler = tmp_path / "calls", tmp_path / "compiler"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec c++ "$@" -O0\n')

@@ -23,6 +23,7 @@ def run_ops_tests(variant, **environment):
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
 
 
+@pytest.mark.slow
 def test_emulated_grid_under_address_sanitizer():
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
@@ -32,6 +33,7 @@ def test_emulated_grid_under_address_sanitizer():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the usual build is the portable one here")
+@pytest.mark.slow
 def test_cpu_kernels_without_avx2():
     run_ops_tests("portable")
 
@@ -57,6 +59,7 @@ def test_planner_offsets_beyond_32_bits(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_nvcc_compiles_without_spills_and_with_16_byte_accesses(architecture, tmp_path):
     try:
         nvcc = build.find_nvcc()

@@ -9,6 +9,7 @@ import pytest
 from launching import ROOT, deepspeed_launcher, free_port, output_of, run, started
 
 JOB = Path(__file__).with_name("job.py")
+pytestmark = pytest.mark.slow
 
 
 def assert_trained(output, size):
@@ -26,7 +27,6 @@ def test_torchrun():
     )
 
 
-@pytest.mark.skipif(not shutil.which("mpirun") and not os.environ.get("CI"), reason="Open MPI is not installed")
 def test_mpirun():
     local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", "--oversubscribe", "--bind-to", "none"]
     command = ["mpirun", "-np", "2", *local, *["--allow-run-as-root"] * (os.geteuid() == 0), sys.executable, JOB]
@@ -59,11 +59,8 @@ def test_a_killed_or_stalled_rank_ends_the_other(mode):
 
 def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):
     (tmp_path / "test_one.py").write_text("import os\ndef test_one():\n    assert os.environ['RANK'] == '0'\n")
-    run(
-        [*deepspeed_launcher(), "--no_local_rank", "--module", "pytest", "-q", "test_one.py"],
-        succeeds=False,
-        cwd=tmp_path,
-    )
+    output = run([ROOT / "scripts/launch", 2, "--module", "pytest", "-q", "test_one.py"], succeeds=False, cwd=tmp_path)
+    assert "assert '1' == '0'" in output and "1 failed" in output and "1 passed" in output
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,9 +1,11 @@
-"""These tests run under the `deepspeed` launcher: every rank runs every test, in the same order."""
+"""These tests run under scripts/launch: every rank runs every test, in the same order."""
 
+import collections
 import datetime
 import gc
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,10 +17,12 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import torch_autocast
 from deepspeed.utils import groups
+from pairwise import pairwise
 
 from deepspeed_ext.runtime.launch import prepare_environment
 
 TORCH_LINEAR = torch.nn.functional.linear
+QUICK_RANK_COUNTS = (2, 3)  # the launches of `make test`
 
 
 def pytest_configure(config):
@@ -31,16 +35,36 @@ def pytest_report_teststatus(report):
         return report.outcome if report.when == "call" else "", "", ""
 
 
+def parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def rank_counts(item):
     if mark := item.get_closest_marker("ranks"):
         return mark.args
     # A third rank adds uneven partitions. To save time, the differential test alone tries them in these set-ups.
-    setup = getattr(getattr(item, "callspec", None), "params", {}).get("setup")
+    setup = parameters(item).get("setup")
     return (2,) if setup and (setup.stage == 0 or (setup.precision != "fp32" and not setup.offload)) else (2, 3)
 
 
+def quick_cases(items):
+    """Of the items of one test function, those that `make test` runs, each with its number of ranks."""
+    items = [item for item in items if not item.get_closest_marker("slow")]
+    cases = [(item, size) for size in QUICK_RANK_COUNTS for item in items if size in rank_counts(item)]
+    if any(item.get_closest_marker("pairwise") for item in items):
+        return [cases[position] for position in pairwise([parameters(item) | {"ranks": n} for item, n in cases])]
+    return [(item, size) for item, size in cases if size == 2 or item.get_closest_marker("ranks")]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
     size = int(os.environ.get("WORLD_SIZE", "1"))
+    by_function = collections.defaultdict(list)
+    for item in items:
+        by_function[item.nodeid.partition("[")[0]].append(item)
+    for of_function in by_function.values():
+        for item in set(of_function) - {item for item, ranks in quick_cases(of_function) if ranks == size}:
+            item.add_marker("slow")
     fits = [size in rank_counts(item) for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
     items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
@@ -55,7 +79,17 @@ def process_group():
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32
     deepspeed.init_distributed(timeout=datetime.timedelta(seconds=harness.GROUP_TIMEOUT))
-    gc.freeze()  # DeepSpeed collects garbage for each engine, which would walk all that was imported
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def cheap_garbage_collection():
+    """DeepSpeed collects garbage for each engine, which would walk all that was imported: 0.1 s each time."""
+    modules = len(sys.modules)
+    yield
+    if len(sys.modules) > modules + 20:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ from deepspeed_ext import DeepSpeedExtError
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)
+@pytest.mark.pairwise
 def test_sync_at_the_step_reads_and_trains_right(setup):
     setup = setup.but(gas=3, sync="step", clip=0.5, persist_below=1000)
     engine, twin = setup.engine(), setup.twin()
@@ -50,6 +51,7 @@ def flag_cleared(engine):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("holding", [lambda engine: engine.no_sync(), flag_cleared], ids=["no_sync", "flag"])
 @pytest.mark.parametrize("held", [2, 3], ids=["last one syncs", "all held"])
+@pytest.mark.pairwise
 def test_n_micro_batches_cost_the_traffic_of_one(stage, holding, held):
     setup = Setup(stage, gas=3, sync="backward", persist_below=1000, bucket=10**6)
     engine, single = train(setup.engine(), 1), train(setup.but(gas=1).engine(), 1)
@@ -101,6 +103,7 @@ def test_ranks_may_hold_back_different_numbers_of_micro_batches(stage):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("in_fp32", [True, False])
+@pytest.mark.pairwise
 def test_local_accumulation_honours_grad_accum_dtype(stage, in_fp32):
     setup = Setup(stage, "bf16", gas=16, sync="step", fp32_accumulation=in_fp32)
     engine = setup.engine(lambda: torch.nn.Linear(1, 12, bias=False), communication_data_type="fp32")

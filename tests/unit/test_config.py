@@ -1,45 +1,26 @@
 """A config as people save it gives the clean file's result, or a message that names the key."""
 
 import json
-import re
 import warnings
 
 import deepspeed
 import pytest
+from config_files import CLEAN, SAVED_AS
 from harness import Net, assert_identical, initialize, rank, seeded, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.runtime import compat
 
 pytestmark = pytest.mark.ranks(2)
-CLEAN = {
-    "train_micro_batch_size_per_gpu": 2,
-    "gradient_accumulation_steps": 2,
-    "gradient_clipping": 0.5,
-    "prescale_gradients": False,
-    "bf16": {"enabled": False},
-    "optimizer": {"type": "AdamW", "params": {"lr": 1e-05, "betas": [0.8, 0.9], "torch_adam": True}},
-    "zero_optimization": {"stage": 2, "reduce_bucket_size": 200},
-    "csv_monitor": {"enabled": False, "job_name": "007"},
-    "deepspeed_ext": {"sync": "step", "call_timeout": 30},
-}
-TEXT = json.dumps(CLEAN, indent=2)
-SAVED_AS = {
-    "BOM": TEXT.encode("utf-8-sig"),
-    "UTF-16": TEXT.encode("utf-16"),
-    "UTF-16 without a BOM": TEXT.encode("utf-16-be"),
-    "CRLF": TEXT.replace("\n", "\r\n").encode(),
-    "comments": ("# café\n/* ours */\n" + TEXT.replace(",\n", ", // why\r\n")).encode("cp1252"),
-    "trailing comma": TEXT.replace("\n}", ",\n}").encode(),
-    "quoted": re.sub(r"(?<= )([\d.e-]+|true|false)(?=,?\n)", r'"\1"', TEXT).encode(),
-}
 
 
 def start(config):
     return initialize(model=seeded(Net), config=config)
 
 
-@pytest.mark.parametrize("variant", SAVED_AS)
+@pytest.mark.parametrize(
+    "variant", [pytest.param(v, marks=[] if v == "quoted" else pytest.mark.slow) for v in SAVED_AS]
+)
 def test_files_as_people_save_them(variant, tmp_path):
     (path := tmp_path / f"{rank()}.json").write_bytes(SAVED_AS[variant])
     with warnings.catch_warnings():
@@ -88,20 +69,6 @@ def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
 def test_a_path_inside_the_config(tmp_path):
     train(start(CLEAN | {"deepspeed_ext": {"monitor": {"path": tmp_path / "grads.jsonl"}}}), 1)
     assert (tmp_path / "grads.jsonl").exists() == (rank() == 0)
-
-
-def test_unreadable_files_are_named(tmp_path):
-    for name, text, message in [
-        ("cut", TEXT[:60], "Cannot read the config file .*cut"),
-        ("twice", '{"a": 1, "a": 2}', "twice.*Duplicate keys"),
-        ("list", "[1]", "must be an object"),
-        ("blank", "\n", "blank is empty"),
-        ("missing", None, "missing does not exist"),
-    ]:
-        if text:
-            (tmp_path / name).write_text(text)
-        with pytest.raises(DeepSpeedExtError, match=message):
-            start(tmp_path / name)
 
 
 def test_an_unsupported_deepspeed_is_refused(monkeypatch):

@@ -73,12 +73,14 @@ def check_against_twin(setup, make_model):
 @pytest.mark.parametrize(
     "setup", [Setup(0, gas=2), Setup(1, gas=2), Setup(2), Setup(2, gas=2, offload=True, bucket=10**6)], ids=str
 )
+@pytest.mark.pairwise
 def test_stages_0_to_2(setup, path):
     check_against_twin(setup, lambda: Routed(path))
 
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("how", ["own weights", "leaf", "never partitioned"])
+@pytest.mark.pairwise
 def test_stage_3_when_the_ranks_gather_the_same(path, how):
     setup = Setup(3, gas=2, offload=how == "leaf", persist_below=1000 if how == "never partitioned" else 10)
     check_against_twin(setup, lambda: Routed(path, Picker if how == "own weights" else Router, leaf=how == "leaf"))
@@ -87,6 +89,7 @@ def test_stage_3_when_the_ranks_gather_the_same(path, how):
 @pytest.mark.parametrize("path", ["one expert each", "opposite order", "skipped on one rank"])
 @pytest.mark.parametrize("prefetch", [0, 10**6])
 @pytest.mark.parametrize("alike_at_first", [0, 3])
+@pytest.mark.pairwise
 def test_stage_3_raises_on_every_rank_before_any_weight_changes(path, prefetch, alike_at_first):
     def make_model():
         return Routed(lambda data: PATHS[path](data) if data.number == 99 else [0, 1, 2])

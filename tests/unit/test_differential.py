@@ -11,6 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 36))
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.slow] if seed % 2 and os.environ.get("WORLD_SIZE") != "2" else [])
+    for seed in range(FIRST_SEED, FIRST_SEED + DRAWS)
+]
 pytestmark = [
     pytest.mark.ranks(1, 2, 3, 4),
     pytest.mark.filterwarnings("ignore:Initializing zero-element", "ignore:None of the inputs"),
@@ -51,7 +55,7 @@ class RandomModel(nn.Module):
         return (self.last(x).float() - 1).square().mean()
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + DRAWS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_draw(seed):
     rng = random.Random(seed)
     stage, precision = rng.randrange(4), rng.choice(["fp32", *DTYPES])

@@ -27,14 +27,17 @@ from harness import (
     assert_close,
     assert_identical,
     assert_ours_ran,
+    assert_trained_to,
     batch,
     initialize,
+    master_weights,
     rank,
     seeded,
     sgd,
     train,
     weights,
 )
+from small_model import Small
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
@@ -46,6 +49,7 @@ FP32_LAYOUTS = [setup for setup in EVERY_LAYOUT if setup.precision == "fp32"]
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("gas", [1, 3])
 @pytest.mark.parametrize("setup", [*FP32_LAYOUTS, Setup(3, persist_below=1000), Setup(3, persist_below=0)], ids=str)
+@pytest.mark.pairwise
 def test_bitwise_equal_to_stock_in_fp32(setup, gas):
     setup = setup.but(gas=gas)
     stock = train(setup.engine(make_optimizer=adam, stock=True), 3)
@@ -61,10 +65,11 @@ def test_bitwise_equal_to_stock_in_fp32(setup, gas):
 @pytest.mark.parametrize(
     "setup", [setup for setup in EVERY_LAYOUT if setup.stage or setup.precision == "bf16"], ids=str
 )
+@pytest.mark.pairwise
 def test_within_rounding_of_stock_with_clipping(setup):
     setup = setup.but(gas=2, clip=0.3)
     stock, ours = train(setup.engine(stock=True), 2), train(setup.engine(), 2)
-    assert_close(weights(ours), weights(stock), setup.precision)
+    assert_trained_to(ours, master_weights(stock), setup.twin().start, setup.precision)
     if stock.get_global_grad_norm() is not None:
         assert float(ours.get_global_grad_norm()) == pytest.approx(float(stock.get_global_grad_norm()), rel=0.03)
 
@@ -92,7 +97,7 @@ def test_deepspeeds_options(stage, zero, extra):
     setup = Setup(stage, gas=2)
     stock, ours = (train(setup.engine(stock=stock, zero=zero, **extra), 3) for stock in (True, False))
     is_rounded = "torch_autocast" in extra or "communication_data_type" in extra
-    assert_close(weights(ours), weights(stock), "bf16" if is_rounded else "fp32")
+    assert_trained_to(ours, weights(stock), setup.twin().start, "bf16" if is_rounded else "fp32")
     assert_ours_ran(ours)
 
 
@@ -105,12 +110,13 @@ def test_optimizer_and_scheduler_from_the_config(setup):
     }
     setup = setup.but(clip=0.3)
     stock, ours = (train(setup.engine(make_optimizer=None, stock=stock, **blocks), 3) for stock in (True, False))
-    assert_close(weights(ours), weights(stock), setup.precision)
+    assert_trained_to(ours, master_weights(stock), setup.twin().start, setup.precision)
     assert ours.get_lr() == stock.get_lr()
 
 
 @pytest.mark.parametrize("stock_saves", [True, False])
 @pytest.mark.parametrize("setup", [*FP32_LAYOUTS, Setup(1, "bf16", fp32_accumulation=True), Setup(3, "fp16")], ids=str)
+@pytest.mark.pairwise
 def test_checkpoints_load_both_ways(setup, stock_saves, shared_path):
     saver = train(setup.engine(stock=stock_saves), 2)
     saver.save_checkpoint(shared_path)
@@ -120,7 +126,8 @@ def test_checkpoints_load_both_ways(setup, stock_saves, shared_path):
     if setup.stage >= 2 and setup.precision == "fp32":
         consolidated = get_fp32_state_dict_from_zero_checkpoint(shared_path)
         assert_identical({name: consolidated[name].to(DEVICE) for name in saved}, saved)
-    assert_close(weights(train(loader, 2, start=2)), weights(train(saver, 2, start=2)), setup.precision)
+    start = master_weights(saver)
+    assert_trained_to(train(loader, 2, start=2), master_weights(train(saver, 2, start=2)), start, setup.precision)
     assert loader.global_steps == 4
 
 
@@ -139,14 +146,21 @@ def test_safe_set_full_grad_reaches_clipping_and_the_update(setup):
     twin.assert_weights(engine)
 
 
+class EvenlyShared(Small):
+    """At stage 3, DeepSpeed can only write a weight whose size divides by the number of ranks."""
+
+    def forward(self, data):
+        return super().forward(data.randn(2, 6)).square().mean()
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_safe_access_to_weights_and_optimizer_state(stage):
-    stock, ours = (train(Setup(stage).engine(stock=stock), 1) for stock in (True, False))
+    stock, ours = (train(Setup(stage).engine(EvenlyShared, stock=stock), 1) for stock in (True, False))
     results = []
     for engine in (stock, ours):
-        weight = engine.module.blocks[0].up.weight
-        if stage < 3 or 91 % torch.distributed.get_world_size() == 0:
-            safe_set_full_fp32_param(weight, torch.ones(13, 7, device=DEVICE))
+        weight, written = engine.module.first.weight, torch.arange(36.0, device=DEVICE).view(6, 6) / 36
+        safe_set_full_fp32_param(weight, written)
+        assert_identical(safe_get_full_fp32_param(weight), written)
         train(engine, 1, start=1)
         results.append(
             {"w": safe_get_full_fp32_param(weight), "m": safe_get_full_optimizer_state(weight, "momentum_buffer")}

@@ -41,6 +41,7 @@ class WithEmpties(nn.Module):
 @pytest.mark.parametrize(
     ("setup", "zero_init"), [*((setup, False) for setup in EACH_STORAGE), (Setup(3, persist_below=0), True)], ids=str
 )
+@pytest.mark.pairwise
 def test_they_train_keep_their_shapes_and_have_gradients(setup, zero_init, shared_path):
     setup = setup.but(gas=2, clip=0.5)
     engine, twin = setup.engine(WithEmpties, zero_init=zero_init), setup.twin(WithEmpties)
@@ -80,6 +81,7 @@ def grouped(model):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.pairwise
 def test_groups_with_nothing_to_train_stay_visible_to_schedulers(setup, shared_path):
     def build():
         optimizer, scheduler = grouped(model := seeded(WithEmpties))

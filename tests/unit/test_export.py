@@ -25,6 +25,7 @@ def on_cpu(grads, select=None):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.pairwise
 def test_engine_and_probe_save_what_they_read(setup, shared_path, monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES", 500)
     engine = setup.but(gas=2).engine()

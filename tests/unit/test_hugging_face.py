@@ -253,6 +253,7 @@ def lora_on_experts(build=lambda make: make()):
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("zero_init", [False, True])
 @pytest.mark.parametrize("zero", [{}, {"stage3_param_persistence_threshold": 0}], ids=["default", "all partitioned"])
+@pytest.mark.pairwise
 def test_lora_on_fused_experts(zero_init, zero, shared_path):
     setup, seen, expected = Setup(3, clip=1.0), [], []
     callback = StepHookCallback(lambda engine: seen.append(dict(engine.grads.items())))
@@ -285,7 +286,10 @@ def test_a_merge_is_right_or_loud(make_model, persist_below):
             return lm_loss(engine, batch(0)).item()
 
     with_adapter = loss()
-    with pytest.raises(RuntimeError):
+    error, message = DeepSpeedExtError, "Cannot merge the adapter"
+    if make_model is lora_on_experts and persist_below == 0:  # PEFT itself fails first
+        error, message = RuntimeError, "cannot reshape tensor of 0 elements"
+    with pytest.raises(error, match=message):
         model.merge_adapter()
     assert loss() == with_adapter
 
@@ -313,7 +317,15 @@ def test_get_engine():
         deepspeed_ext.get_engine(llama())
 
 
-@pytest.mark.parametrize("setup", [Setup(2), Setup(3), Setup(3, persist_below=10**6)], ids=str)
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param(Setup(2), marks=pytest.mark.slow),
+        Setup(3),
+        pytest.param(Setup(3, persist_below=10**6), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("make_model", [llama, lora_on_linears])
 def test_language_models_match_stock_bitwise(setup, make_model):
     results = []

@@ -16,9 +16,11 @@ from harness import (
     assert_close,
     assert_identical,
     assert_ours_ran,
+    assert_trained_to,
     batch,
     from_all_ranks,
     initialize,
+    master_weights,
     rank,
     seeded,
     sgd,
@@ -26,7 +28,7 @@ from harness import (
     weights,
     world_size,
 )
-from language_models import llama, tokens
+from language_models import llama, mistral, tokens
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError, full_param
@@ -92,6 +94,10 @@ def test_experts(setup):
     assert_close(*(weights(train(moe_engine(clipped, stock), 2)) for stock in (False, True)))
 
 
+def loss_of(model, data):
+    return model(input_ids=tokens(data), labels=tokens(data)).loss
+
+
 def part_of(whole, shape, index):
     for dim, (size, part) in enumerate(zip(whole.shape, shape, strict=True)):
         whole = whole.narrow(dim, index * part, part) if size != part else whole
@@ -103,9 +109,6 @@ def test_tensor_parallelism(setup):
     setup = setup.but(clip=0.5, bucket=2000)
     engine, twin = setup.engine(llama, tensor_parallel={"autotp_size": 2}), setup.twin(llama)
     replica, index = divmod(rank(), 2)
-
-    def loss_of(model, data):
-        return model(input_ids=tokens(data), labels=tokens(data)).loss
 
     def own_parts(wholes, like):
         return {name: part_of(wholes[name].detach(), like[name].shape, index) for name in like}
@@ -196,9 +199,10 @@ def test_pipelines(setup):
         engine.probe()
     if setup.precision != "fp16":
         stock = pipeline(setup, stock=True)
+        start = master_weights(stock)
         for update in range(2):
             stock.train_batch(pipeline_batches(setup, update, replica))
-        assert_close(weights(engine), weights(stock), setup.precision)
+        assert_trained_to(engine, master_weights(stock), start, setup.precision)
 
 
 def test_dualpipev():
@@ -214,12 +218,33 @@ def test_dualpipev():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [0, 3])
-def test_hybrid_engine(stage):
+def test_the_hybrid_engine_generates_and_trains_on_its_own_text(stage):
     setup = Setup(stage, gas=2)
-    engine, twin = setup.engine(hybrid_engine={"enabled": True}), setup.twin()
+    # Not Llama, into which DeepSpeed would inject inference kernels that exist for CUDA only.
+    engine, twin = setup.engine(mistral, hybrid_engine={"enabled": True}), setup.twin(mistral)
     assert isinstance(engine, DeepSpeedHybridEngine)
-    engine.backward(engine(batch(0)))
-    twin.backward(0)
-    twin.assert_grads(engine.grads.items())
-    engine.grads.discard()
-    setup.twin().train(2).assert_weights(train(engine, 2))
+    engine._generate = engine.module.generate  # as after an injection, so that the engine's own `generate` runs
+
+    def generate(model, data):
+        model.eval()
+        with torch.no_grad():
+            generator = getattr(model, "module", model) if data.number % 2 else model
+            text = generator.generate(tokens(data), max_new_tokens=3, min_new_tokens=3)
+        model.train()
+        return text
+
+    def loss_on_own_text(model, data):
+        text = generate(model, data)
+        return model(input_ids=text, labels=text).loss
+
+    for number in range(4):
+        engine.backward(loss_on_own_text(engine, batch(number)))
+        twin.backward(number, loss_of=loss_on_own_text)
+        twin.assert_grads(engine.grads.items())
+        engine.step()
+        if number % 2:
+            twin.step()
+    twin.assert_weights(engine)
+    assert_identical(text := generate(engine, batch(9)), generate(twin.model, batch(9)))
+    assert text.shape == (2, 9)
+    assert_ours_ran(engine)

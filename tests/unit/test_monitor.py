@@ -35,6 +35,7 @@ def records_in(path):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.pairwise
 def test_records_hold_the_statistics_before_clipping(setup, shared_path):
     setup, path, expected = setup.but(gas=2, clip=0.01), shared_path / "new" / "grads.jsonl", []
     engine = monitored(setup, path, every=2)

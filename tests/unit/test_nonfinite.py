@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Setup, assert_identical, batch, rank, train, weights
+from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Net, Setup, assert_identical, batch, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 
@@ -24,6 +24,7 @@ def run_window(engine, spoiled_micro_step, value=math.nan):
 
 
 @pytest.mark.parametrize("setup", [*EVERY_LAYOUT, Setup(3, sync="step"), Setup(2, "bf16", sync="step")], ids=str)
+@pytest.mark.pairwise
 def test_the_update_is_skipped_and_the_origin_named(setup, caplog):
     setup = setup.but(gas=3, clip=float(setup.stage % 2))
     engine = train(setup.engine(), 1)
@@ -110,8 +111,8 @@ def test_stage_0_with_fused_adam_in_fp16():
 
 
 def test_stage_0_with_fp16_autocast():
-    setup = Setup(0, clip=0.5)
-    engine, twin = setup.engine(torch_autocast={"enabled": True, "dtype": "float16"}), Setup(0, "fp16", clip=0.5).twin()
+    setup, twin = Setup(0, clip=0.5), Setup(0, "fp16", clip=0.5).twin()
+    engine = setup.engine(lambda: Net().half().float(), torch_autocast={"enabled": True, "dtype": "float16"})
     run_window(engine, 0)
     assert (NAME, 1, 0) in engine.grads.nonfinite
     engine.torch_autocast_z0_gradscaler.update(128.0)

@@ -73,6 +73,7 @@ def check_probe(setup, engine, make_model=Net, backward=None, average=True, time
 
 @pytest.mark.parametrize("direct", [False, True])
 @pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(3, "bf16"), Setup(2, sync="step")], ids=str)
+@pytest.mark.pairwise
 def test_gradients_are_right_in_mid_window_and_add_up(setup, direct):
     setup = setup.but(gas=4)
     engine = setup.engine()
@@ -156,6 +157,7 @@ class Stateful(Net):
 
 
 @pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(3, sync="step")], ids=str)
+@pytest.mark.pairwise
 def test_training_cannot_tell(setup):
     def run(probes):
         engine, events = setup.but(gas=2, clip=0.5).engine(Stateful), []

@@ -66,6 +66,7 @@ def check_training_with_reads(setup, engine, twin):
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)
+@pytest.mark.pairwise
 def test_mid_window_and_at_the_boundary(setup):
     setup = setup.but(gas=2, clip=0.5)
     check_training_with_reads(setup, setup.engine(), setup.twin())
@@ -173,6 +174,7 @@ def test_collective_counts(stage):
 
 
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.pairwise
 def test_gathered_lets_existing_code_run(setup):
     setup = setup.but(gas=2)
     engine, twin = setup.engine(), setup.twin()
@@ -252,6 +254,7 @@ def test_a_parameter_outside_the_optimizer_is_named(stage):
 @pytest.mark.parametrize(
     "setup", [*(Setup(stage) for stage in STAGES), Setup(2, offload=True), Setup(3, offload=True)], ids=str
 )
+@pytest.mark.pairwise
 def test_safe_get_full_grad_agrees(setup):
     engine = setup.engine()
     engine.backward(engine(batch(0)))

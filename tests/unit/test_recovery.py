@@ -32,6 +32,7 @@ def failing_in(place, engine):
 
 
 @pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(3, sync="step")], ids=str)
+@pytest.mark.pairwise
 def test_exceptions_on_all_ranks(setup):
     setup = setup.but(gas=2)
     engine = train(setup.engine(wall_clock_breakdown=True), 1)
@@ -49,6 +50,7 @@ def test_exceptions_on_all_ranks(setup):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("place", ["forward", "backward", "shard"])
+@pytest.mark.pairwise
 def test_an_exception_on_one_rank_reaches_the_others_and_all_recover(stage, place):
     engine = train(Setup(stage).engine(), 2)
     trap = failing_in(place, engine) if rank() == 1 else contextlib.nullcontext()

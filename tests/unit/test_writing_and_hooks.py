@@ -25,6 +25,7 @@ from deepspeed_ext import DeepSpeedExtError
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)
+@pytest.mark.pairwise
 def test_set_reaches_later_backwards_clipping_the_norm_and_the_update(setup):
     setup = setup.but(gas=2, clip=0.5)
     engine, twin = setup.engine(), setup.twin()
@@ -67,6 +68,7 @@ def test_gathered_with_writeback(setup):
 
 
 @pytest.mark.parametrize("setup", EVERY_LAYOUT, ids=str)
+@pytest.mark.pairwise
 def test_hooks_hand_out_additions_that_sum_to_the_gradient(setup):
     setup = setup.but(gas=2)
     engine, twin, own = setup.engine(), setup.twin(), setup.twin()
@@ -101,6 +103,7 @@ def test_hooks_hand_out_additions_that_sum_to_the_gradient(setup):
 
 @pytest.mark.parametrize("kind", ["local", "shard", "full"])
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.pairwise
 def test_a_hook_replaces_or_edits_until_it_is_removed(setup, kind):
     setup = setup.but(gas=2, clip=0.5)
     engine, twin = setup.engine(), setup.twin()

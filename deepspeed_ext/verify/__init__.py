@@ -1,0 +1,1 @@
+"""`deepspeed-ext verify`: checks and times the engine on the user's own devices."""

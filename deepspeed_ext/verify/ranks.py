@@ -1,0 +1,48 @@
+"""Starts ranks on this machine. Unlike DeepSpeed's launcher, it does not import torch twice to do so."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+TIMED_OUT = 124
+_GRACE_SECONDS = 10  # for the others to report the failure of one rank
+
+
+def run_ranks(
+    arguments: Sequence[str], environments: Sequence[Mapping[str, str]], time_limit: float = float("inf")
+) -> int:
+    """Run Python with `arguments` once for each of `environments`, and return the first status that is not 0."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    size = str(len(environments))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": size, "LOCAL_SIZE": size}
+    ranks: list[subprocess.Popen[bytes]] = []
+    on_termination = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        for rank, own in enumerate(environments):
+            environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
+            ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment))
+        return _wait(ranks, time.monotonic() + time_limit)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+        signal.signal(signal.SIGTERM, on_termination)
+
+
+def _wait(ranks: list["subprocess.Popen[bytes]"], deadline: float) -> int:
+    failure = 0
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in ranks]
+        if not failure and (failure := next(filter(None, statuses), 0)):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if None not in statuses:
+            break
+        time.sleep(0.05)
+    else:
+        failure = failure or TIMED_OUT
+    return failure if failure >= 0 else 128 - failure
