@@ -32,8 +32,8 @@ def _report(file: str, plot: str | None) -> int:
     history = read_history(file)
     _say(write_report(history))
     if plot is not None:
-        draw(history, plot)
-        _say(f"\nThe plot is in {plot}")
+        files = draw(history, plot)
+        _say(f"\nThe plot is in {' and '.join(map(str, files))}")
     return 0
 
 
