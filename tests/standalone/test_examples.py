@@ -3,6 +3,8 @@ import re
 import pytest
 from launching import ROOT, deepspeed_launcher, free_port, run
 
+pytestmark = pytest.mark.slow
+
 
 def run_example(name, *arguments):
     return run([*deepspeed_launcher(), ROOT / "examples" / name, *arguments])
@@ -20,23 +22,19 @@ def test_demo(tmp_path):
     assert "20 records of 30 parameters" in run(["deepspeed-ext", "report", tmp_path / "grads.jsonl"])
 
 
-@pytest.mark.slow
 def test_accelerate():
     assert re.findall(r"update (\d): the largest", run_example("with_accelerate.py")) == list("1234")
 
 
-@pytest.mark.slow
 def test_trainer():
     assert "changed in rows 48 to 63" in run_example("with_trainer.py")
 
 
-@pytest.mark.slow
 def test_token_gradients():
     differences = numbers_after("from plain PyTorch", run_example("token_gradients.py"))
     assert len(differences) == 2 and max(differences) < 0.02
 
 
-@pytest.mark.slow
 def test_lora_on_experts(tmp_path):
     output = run_example("lora_on_experts.py", f"--out={tmp_path}")
     assert numbers_after("differ by at most", output)[0] < 1e-5 < numbers_after("moved them by", output)[0]
@@ -63,7 +61,6 @@ deepspeed_config: {zero_stage: 2, gradient_accumulation_steps: 2, zero3_init_fla
 """
 
 
-@pytest.mark.slow
 def test_accelerates_yaml(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "config.yaml").write_text(YAML)
