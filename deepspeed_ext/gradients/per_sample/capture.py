@@ -1,0 +1,243 @@
+"""Sees every torch function that runs in a `per_sample` block. See Note [Per-sample gradients]."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
+
+from . import problems
+from .backward import Backward
+from .calls import Call, describe, tensors_in
+from .inputs import row_inputs
+from .results import Findings
+from .rows import Batch, Rows, mark_input
+from .tapping import Tapper
+from .taps import MIXES, Edge, Source, anchor_of
+from .tracking import Tracker
+
+# They return no tensor, or none that a gradient or a sample could follow.
+_INERT = frozenset(
+    "shape size dim ndim numel stride dtype device layout is_contiguous is_floating_point is_nested is_cuda is_sparse "
+    "is_leaf requires_grad grad grad_fn data set len bool item tolist element_size data_ptr untyped_storage "
+    "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base".split()
+)
+_AUTOGRAD_GRAD = torch.autograd.grad  # which has the name of `Tensor.grad`
+_describe = functools.lru_cache(4096)(describe)
+
+
+class Against(Protocol):
+    def __call__(self) -> contextlib.AbstractContextManager[Callable[[str], torch.Tensor | None]]:
+        """For one backward pass: a way to each weight's whole gradient, which is asked for in backward's order."""
+
+
+class Capture(TorchFunctionMode):
+    """`scale` gives the factor by which the backward pass that is about to start has been scaled."""
+
+    def __init__(
+        self, findings: Findings, shapes: dict[str, torch.Size], scale: Callable[[], float], against: Against | None
+    ) -> None:
+        super().__init__()
+        self._findings, self._scale, self._against = findings, scale, against
+        self._weights = {id(findings.selected[name]): Source(name, shapes[name]) for name in findings.weights}
+        self._tracker = Tracker()
+        self._tapper = Tapper(self._weights, self._tracker)
+        self._batches: list[Batch] = []
+        self._forwards: list[Batch | None] = []  # the model's calls under way
+        self._backward: Backward | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        model = self._findings.model
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(model.register_forward_pre_hook(self._begin_forward, with_kwargs=True))
+            undo.enter_context(model.register_forward_hook(self._end_forward, always_call=True))
+            for name in self._findings.weights:
+                param = self._findings.selected[name]
+                undo.enter_context(_arrival_hook(param, functools.partial(self._on_arrival, name)))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            if F.linear is not torch._C._nn.linear:  # ZeRO-3 has put an autograd function there
+                undo.enter_context(_visible(F, "linear"))
+            undo.enter_context(_visible(torch.autograd, "backward"))  # older versions of torch do not show it
+            undo.enter_context(_beneath_other_modes(self))
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, in_place = _describe(func)
+        if name in _INERT and func is not _AUTOGRAD_GRAD:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        if name in ("backward", "grad"):
+            return self._run_backward(Call(name, func, args, kwargs, False))
+        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # its parts have rules
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        call = Call(name, func, args, kwargs, in_place or kwargs.get("inplace", False))
+        operands = call.operands()
+        if not any(map(self._tapper.is_source, operands)):
+            result = self._tracker.run(call, operands)
+        elif torch.is_grad_enabled():
+            result = self._tapper.run(call, operands)
+        else:
+            result = self._run_hidden(call, operands)
+        if self._tracker.mixing:
+            self._note_mixing(call, operands, result)
+        return result
+
+    def _run_hidden(self, call: Call, operands: list[torch.Tensor]) -> Any:
+        """Under no_grad, which may be the inside of an autograd function."""
+        result = self._tracker.run(call, operands)
+        if call.name in ("detach", "view_as"):
+            self._tapper.note_alias(result, operands[0])
+        elif self._tracker.in_model and (outputs := call.outputs(result)):
+            weights = [self._weights[key] for key in set(map(id, operands)) if key in self._weights]
+            self._note_hidden_part([str(weight.key) for weight in weights] * len(outputs))
+        return result
+
+    def _note_hidden_part(self, names: list[str]) -> None:
+        if self._backward is not None:
+            self._backward.has_hidden_part = True
+        elif self._forwards and (batch := self._forwards[0]) is not None:
+            batch.has_hidden_part = True
+            batch.hidden_uses.update(names)
+
+    def _note_mixing(self, call: Call, operands: list[torch.Tensor], result: Any) -> None:
+        """Only inside the model. A loss may relate the samples as it likes: each still has its own row."""
+        mixing, self._tracker.mixing = self._tracker.mixing, []
+        if not self._tracker.in_model:
+            return
+        if not torch.is_grad_enabled():
+            return self._note_hidden_part([])
+        if any(tensor.requires_grad for tensor in mixing):
+            for output in call.outputs(result):
+                if output.grad_fn is not None:
+                    (node, _), _ = anchor_of(output, True)
+                    node.metadata[MIXES] = _running_module(self._findings.model)
+
+    def _begin_forward(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        self._forwards.append(None)
+        if len(self._forwards) > 1 or self._backward is not None or not torch.is_grad_enabled():
+            return None
+        with torch._C.DisableTorchFunction():
+            inputs = row_inputs(model, args, kwargs)
+        if not inputs:
+            return None
+        batch = self._tracker.new_batch(inputs[0].shape[0], len(self._batches))
+        self._batches.append(batch)
+        views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
+        self._forwards[0], self._tracker.in_model = batch, True
+        batch.nodes = range(torch.autograd._get_sequence_nr(), sys.maxsize)
+        if all(views[id(tensor)] is tensor for tensor in inputs):
+            return None
+        return tuple(views.get(id(arg), arg) for arg in args), {k: views.get(id(v), v) for k, v in kwargs.items()}
+
+    def _take_in(self, tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """An input that was made from selected weights, such as `inputs_embeds`, gets a tap for this pass."""
+        is_source = self._tapper.is_source(tensor) and tensor.requires_grad
+        view = tensor.view_as(tensor) if is_source else tensor
+        with torch._C.DisableTorchFunction():
+            if mark_input(view, batch) and self._tapper.is_source(view) and is_source:
+                self._tapper.adopt(view, Rows(batch, 0, 1))
+        return view
+
+    def _end_forward(self, model: torch.nn.Module, args: Any, output: Any) -> None:
+        if self._forwards and (batch := self._forwards.pop()) is not None:
+            batch.nodes = range(batch.nodes.start, torch.autograd._get_sequence_nr())
+            self._tracker.in_model = False
+
+    def _run_backward(self, call: Call) -> Any:
+        inputs = call.argument(1, "inputs") if call.name == "grad" else call.kwargs.get("inputs")
+        wanted = tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs])
+        if inputs is not None and not any(id(tensor) in self._weights for tensor in wanted):
+            return call.run()
+        roots = _edges(call.args[0] if call.args else call.kwargs.get("tensors"))
+        if self._backward is not None:
+            self._backward.survey(roots)
+            return call.run()
+        with contextlib.ExitStack() as undo:
+            against = undo.enter_context(self._against()) if self._against else None
+            backward = Backward(self._weights, self._tapper.token, self._scale(), against, self._watch_recomputation)
+            undo.callback(backward.close)
+            undo.callback(setattr, self, "_backward", None)
+            undo.callback(setattr, self._tracker, "in_model", self._tracker.in_model)
+            self._backward, self._tracker.in_model = backward, True
+            backward.survey(roots, self._batches)
+            result = call.run()
+            backward.finish()
+        self._findings.passes += backward.passes.values()
+        self._findings.problems = backward.problems | self._findings.problems
+        return result
+
+    def _watch_recomputation(self, node: Any) -> list[Any]:
+        """Modes are off in backward. Autograd restores that after each node, also after one that raises."""
+        return [node.register_prehook(lambda grads: _push_mode(self))]
+
+    def _on_arrival(self, name: str, param: torch.Tensor) -> None:
+        if self._backward is not None:
+            self._backward.note_arrival(name)
+        else:
+            self._findings.problems.setdefault(name, problems.UNSEEN)
+
+
+def _edges(roots: Any) -> list[Edge]:
+    is_one = isinstance(roots, torch.Tensor | torch.autograd.graph.GradientEdge)
+    return [
+        (root.grad_fn if isinstance(root, torch.Tensor) else root.node, root.output_nr)
+        for root in ([roots] if is_one else roots)
+    ]
+
+
+def _arrival_hook(param: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
+    is_on = param.requires_grad  # a probe freezes weights between their uses
+    try:
+        return param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    finally:
+        param.requires_grad_(is_on)
+
+
+def _running_module(model: torch.nn.Module) -> str:
+    frame: Any = sys._getframe()
+    while frame is not None and not isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+        frame = frame.f_back
+    name = next((name for name, candidate in model.named_modules() if candidate is module), "")
+    return f"{type(module).__name__} {name!r}" if name else "the model's forward"
+
+
+@contextlib.contextmanager
+def _visible(owner: Any, name: str) -> Iterator[None]:
+    """Makes a plain Python function show itself to torch function modes."""
+    original = getattr(owner, name)
+
+    def visible(*args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(visible, (), *args, **kwargs)
+        return original(*args, **kwargs)
+
+    visible.__name__ = name
+    setattr(owner, name, visible)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is visible:
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
+    """So that their blocks need not nest with this one. A default device insists on being lowest."""
+
+    def restack(change: Callable[[list[Any]], list[Any]]) -> None:
+        modes = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+        for other in sorted(change(modes), key=lambda other: not isinstance(other, DeviceContext)):
+            _push_mode(other)
+
+    restack(lambda modes: [mode, *modes])
+    try:
+        yield
+    finally:
+        restack(lambda modes: [other for other in modes if other is not mode])
