@@ -1,0 +1,48 @@
+"""`pytest -p simulated`: the tests run on the device, and each fails on any fault that the device finds."""
+
+import pytest
+
+from . import install, take_faults
+
+# What the error says, and why the device cannot run such a test.
+UNSUPPORTED = {
+    "SparsePrivateUse1": "the simulated device has no sparse tensors",
+    "Sparsesim": "the simulated device has no sparse tensors",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests() -> None:
+    install()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("filterwarnings", "ignore:barrier.*using the device")
+
+
+def pytest_report_header() -> str:
+    return "device: simulated"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        yield
+    except Exception as error:
+        if reason := next((reason for text, reason in UNSUPPORTED.items() if text in str(error)), None):
+            take_faults()
+            pytest.skip(reason)
+        raise
+    _fail_on_faults()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    yield
+    install().fill_in_all()  # collectives whose results nobody looked at must match too
+    _fail_on_faults()
+
+
+def _fail_on_faults() -> None:
+    if faults := take_faults():
+        pytest.fail("\n\n".join(faults), pytrace=False)
