@@ -20,6 +20,7 @@ from simulated import DEVICE
 RACE, PINNED_RACE, REUSE = "accesses to device memory", "accesses to pinned memory", "may be reused"
 planted = pytest.mark.parametrize("faulty", [True, False], ids=["faulty", "mended"])
 current = torch.accelerator.current_stream
+pytestmark = pytest.mark.ranks(1, 2)
 
 
 @pytest.fixture(autouse=True)

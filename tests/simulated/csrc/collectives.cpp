@@ -70,24 +70,31 @@ struct Mailbox {
     for (size_t at = 0; at <= message.size(); at += kLongestPacket) {  // a short packet ends the message
       Message packet(message.begin() + at, message.begin() + std::min(at + kLongestPacket, message.size()));
       packet.push_back(0);
-      store->queuePush(c10::str(lane, "/", rank, "/", peer), packet);
+      store->set(next_key(lane, rank, peer), packet);
     }
   }
 
   Message fetch(const std::string& lane, int peer, const std::string& description) const {
-    const std::string key = c10::str(lane, "/", peer, "/", rank);
     Message message;
     for (size_t length = kLongestPacket; length == kLongestPacket;) {
+      const std::string key = next_key(lane, peer, rank);
       try {
         store->wait({key}, timeout);
       } catch (const c10::DistError&) {
         fail(c10::str("Rank ", peer, " of the group never started ", description, "."));
       }
-      const Message packet = store->queuePop(key, false);
+      const Message packet = store->get(key);
+      store->deleteKey(key);
       length = packet.size() - 1;
       message.insert(message.end(), packet.begin(), packet.end() - 1);
     }
     return message;
+  }
+
+  // Not the store's queues, whose old waits wake later ones.
+  std::string next_key(const std::string& lane, int sender, int receiver) const {
+    const std::string route = c10::str(lane, "/", sender, "/", receiver, "/");
+    return route + std::to_string((*packets)[route]++);
   }
 
   [[noreturn]] static void fail(const std::string& fault) {
@@ -98,6 +105,7 @@ struct Mailbox {
   c10::intrusive_ptr<c10d::Store> store;
   int rank;
   std::chrono::milliseconds timeout;
+  std::shared_ptr<std::map<std::string, uint64_t>> packets = std::make_shared<std::map<std::string, uint64_t>>();
 };
 
 class Work final : public c10d::Work {
