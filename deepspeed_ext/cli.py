@@ -16,7 +16,13 @@ def main(arguments: list[str] | None = None) -> int:
     report.add_argument("file", help="a file that the monitor wrote, such as grads.jsonl")
     report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the global norm and the noise scale")
     commands.add_parser("doctor", help="check the versions and the kernels")
+    verify = commands.add_parser("verify", help="check and time the engine on this machine's devices")
+    verify.add_argument("--config", metavar="FILE", help="your DeepSpeed config; by default, ZeRO stages 2 and 3")
+    verify.add_argument("--ranks", type=int, metavar="N", help="by default one for each GPU, or 2 on the CPU")
+    verify.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the launcher
     options = parser.parse_args(arguments)
+    if options.command == "verify":
+        return _verify(options.config, options.ranks)
     try:
         return _doctor() if options.command == "doctor" else _report(options.file, options.plot)
     except DeepSpeedExtError as error:
@@ -45,6 +51,16 @@ def _doctor() -> int:
         _say(f"{'ok' if is_well else 'FAIL':5}{subject:15}{finding}")
         all_is_well &= is_well
     return 0 if all_is_well else 1
+
+
+def _verify(config: str | None, ranks: int | None) -> int:
+    from .verify.command import CANNOT_RUN, verify
+
+    try:
+        return verify(config, ranks)
+    except DeepSpeedExtError as error:
+        print(f"deepspeed-ext: {error}", file=sys.stderr)
+        return CANNOT_RUN
 
 
 def _say(text: str) -> None:

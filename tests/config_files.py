@@ -24,3 +24,19 @@ SAVED_AS = {
     "trailing comma": TEXT.replace("\n}", ",\n}").encode(),
     "quoted": re.sub(r"(?<= )([\d.e-]+|true|false)(?=,?\n)", r'"\1"', TEXT).encode(),
 }
+
+
+def for_trainer(stage, **zero):
+    """As users of Hugging Face's Trainer write it, with all that it can fill in left to it."""
+    sizes = ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"]
+    batches = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
+    schedule = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"]
+    return {
+        **dict.fromkeys([*batches, "gradient_clipping"], "auto"),
+        "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 32, "loss_scale_window": 1000},
+        "bf16": {"enabled": "auto"},
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+        "scheduler": {"type": "WarmupDecayLR", "params": dict.fromkeys(schedule, "auto")},
+        "zero_optimization": {"stage": stage, "overlap_comm": True, **dict.fromkeys(sizes, "auto"), **zero},
+        "steps_per_print": 2000,
+    }

@@ -1,5 +1,6 @@
 """Starts ranks on this machine. Unlike DeepSpeed's launcher, it does not import torch twice to do so."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -20,15 +21,21 @@ def run_ranks(
         port = server.getsockname()[1]
     size = str(len(environments))
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": size, "LOCAL_SIZE": size}
+    threads = max((os.cpu_count() or 1) // len(environments), 1)
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(min(threads, 8))}
     ranks: list[subprocess.Popen[bytes]] = []
     on_termination = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         for rank, own in enumerate(environments):
-            environment = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
+            environment = {**defaults, **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
             ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment))
         return _wait(ranks, time.monotonic() + time_limit)
     finally:
         for process in ranks:
+            process.terminate()  # first, so that one that has started ranks itself can end them
+        for process in ranks:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
             process.kill()
             process.wait()
         signal.signal(signal.SIGTERM, on_termination)
