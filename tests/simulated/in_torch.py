@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from types import ModuleType
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from .device import BACKEND, DEVICE, declare_access
 
+BARRIER_WARNING = "barrier.*using the device"  # asks which device is meant, and there is one
 _AUTOCAST_DOWN = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d scaled_dot_product_attention".split()
 _AUTOCAST_UP = "layer_norm group_norm nll_loss mse_loss exp log rsqrt pow.Tensor_Scalar".split()
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
@@ -89,6 +91,7 @@ def _autocast(name: str) -> Callable[..., Any]:
 
 def _register_collectives(native: ModuleType) -> None:
     dist.Backend.register_backend(BACKEND, native.make_backend, devices=[DEVICE])
+    warnings.filterwarnings("ignore", BARRIER_WARNING)
     set_timeout = distributed_c10d._set_pg_timeout
 
     def set_timeout_here_too(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:

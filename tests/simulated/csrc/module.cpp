@@ -13,6 +13,8 @@ namespace sim {
 namespace {
 
 constexpr size_t kLinesShown = 3;
+constexpr const char* kPlumbing[] = {"/torch/", "/deepspeed/comm/", "/deepspeed/utils/nvtx", "/_pytest/", "/pluggy/",
+                                     "/simulated/in_", "/simulated/device"};
 
 // The file's last two names, or nothing for code that only passes calls on.
 const std::string& file_of(PyCodeObject* code) {
@@ -21,7 +23,7 @@ const std::string& file_of(PyCodeObject* code) {
   if (is_new) {
     Py_INCREF(code);
     const std::string path = PyUnicode_AsUTF8(code->co_filename);
-    for (const char* plumbing : {"/torch/", "/deepspeed/comm/", "/deepspeed/utils/nvtx", "/_pytest/", "/pluggy/"}) {
+    for (const char* plumbing : kPlumbing) {
       if (path.find(plumbing) != std::string::npos) return entry->second;
     }
     size_t start = path.rfind("/deepspeed/");
