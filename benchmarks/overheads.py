@@ -1,6 +1,6 @@
 """What the monitor and the checks between ranks add to a stage-3 step.
 
-Both are far smaller than the noise between two steps, so they are timed where they run. A meeting also waits for the
+Both are far smaller than the noise between two steps, so they are timed where they run. A check also waits for the
 slower rank, which the collective after it would do anyway, so its own cost is timed back to back.
 """
 
@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 
+from deepspeed_ext.comm.ops import Kind, Op
 from deepspeed_ext.gradients.statistics import measure
 
 from .measuring import finish_device_work, interleaved, report, save
@@ -34,22 +35,22 @@ def overheads(kind: str, folder: str) -> dict[str, dict[str, float]]:
     training = trainer.engine._training
     records = spy_on(training.recorder, "record")
     rows = interleaved({"step": trainer.step}, rounds=40, title=kind)
-    step_ms, agreement = rows["step"]["median_ms"], training.wiring.agreement
-    meetings = spy_on(agreement, "meet")
+    step_ms, rank_sync = rows["step"]["median_ms"], training.comm.rank_sync
+    checks = spy_on(rank_sync, "check")
     trainer.step()
-    del agreement.meet
+    del rank_sync.check
 
     trainer.engine.backward(trainer.loss())
-    stores = [slot.store for slot in training.window.slots]
+    stores = list(training.stage.stores.values())
     parts = {
-        "plain pass": lambda: measure(stores, training.wiring, detailed=False),
-        "detailed pass": lambda: measure(stores, training.wiring, detailed=True),
-        "meetings": lambda: [agreement.meet("measure") for _ in meetings],
+        "plain pass": lambda: measure(stores, training.comm, detailed=False),
+        "detailed pass": lambda: measure(stores, training.comm, detailed=True),
+        "checks": lambda: [rank_sync.check(Op(Kind.GO_ON)) for _ in checks],
     }
     cost = {name: row["median_ms"] for name, row in interleaved(parts, rounds=40).items()}
     monitor_ms = 1e3 * statistics.median(records) + max(cost["detailed pass"] - cost["plain pass"], 0)
     rows["monitor"] = {"ms": monitor_ms, "share_of_step": monitor_ms / (step_ms - monitor_ms)}
-    rows["meetings"] = {"count": len(meetings), "ms": cost["meetings"], "share_of_step": cost["meetings"] / step_ms}
+    rows["checks"] = {"count": len(checks), "ms": cost["checks"], "share_of_step": cost["checks"] / step_ms}
     trainer.destroy()
     return rows
 

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import deepspeed_ext
-from deepspeed_ext.reduction.channel import Channel
+from deepspeed_ext.comm.group import CommGroup
 
 from .measuring import DEVICE, interleaved, traffic_of
 
@@ -75,12 +75,12 @@ class Trainer:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        uses_sends = Channel.uses_sends
+        uses_sends = CommGroup.uses_sends
         torch.nn.functional.linear = self.linear
         if not self.sends:
-            Channel.uses_sends = lambda self, tensor: False
+            CommGroup.uses_sends = lambda self, tensor: False
         yield
-        Channel.uses_sends = uses_sends
+        CommGroup.uses_sends = uses_sends
 
     def loss(self) -> torch.Tensor:
         tokens = torch.randint(self.vocabulary, self.shape, generator=self.generator).to(DEVICE)

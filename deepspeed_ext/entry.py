@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from typing import Any
 
 import deepspeed
@@ -10,15 +9,16 @@ import torch
 
 from .errors import ArgumentError
 from .integrations import peft, trainer_reports
-from .runtime.compat import check_deepspeed, with_globals
+from .patching import Patches, with_globals
+from .runtime.adapter import live_engines
+from .runtime.compat import check_deepspeed
 from .runtime.config_file import read_config
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import DualPipeVEngine, PipelineEngine
 
 _stock_initialize = inspect.unwrap(deepspeed.initialize)
-_engines: list["weakref.ref[Engine]"] = []
-_unpatched: list[Any] = []
+_patches = Patches()
 
 
 @functools.wraps(_stock_initialize, assigned=())
@@ -40,8 +40,8 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     )
     engine, *others = build(**given)
     deepspeed.dist = deepspeed.comm  # which that call has set in its copy of the module's names only
-    _engines[:] = [*(ref for ref in _engines if ref() is not None), weakref.ref(engine)]
-    peft.guard_merges(engine)
+    if engine.zero_optimization_partition_weights():
+        peft.guard_merges(engine.module, engine._patches)
     trainer_reports.connect(engine)
     return (engine, *others)
 
@@ -75,14 +75,12 @@ class _WithoutConfig:
 def patch() -> None:
     """Make `deepspeed.initialize` ours, for frameworks that call it themselves."""
     if deepspeed.initialize is not initialize:
-        _unpatched[:] = [deepspeed.initialize]
-        deepspeed.initialize = initialize
+        _patches.set(deepspeed, "initialize", initialize)
 
 
 def unpatch() -> None:
     """Undo `patch`. Engines that exist stay as they are."""
-    if _unpatched:
-        deepspeed.initialize = _unpatched.pop()
+    _patches.undo()
 
 
 def get_engine(model: torch.nn.Module) -> Engine:
@@ -91,7 +89,7 @@ def get_engine(model: torch.nn.Module) -> Engine:
         return model
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"get_engine() takes a model, not a {type(model).__name__}.")
-    engines = [engine for ref in reversed(_engines) if (engine := ref()) and not vars(engine).get("_destroyed")]
+    engines = [adapter.engine for adapter in reversed(live_engines())]
     for is_related in (
         lambda wrapped: wrapped is model,
         lambda wrapped: any(module is model for module in wrapped.modules()),

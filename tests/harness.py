@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
-from deepspeed_ext.reduction.channel import Channel
+from deepspeed_ext.comm.group import CommGroup
 
 DEVICE = torch.device(get_accelerator().device_name())
 GROUP_TIMEOUT = 90
@@ -341,9 +341,9 @@ class Traffic(TorchDispatchMode):
 @contextlib.contextmanager
 def native_collectives():
     """The branch that NCCL takes, on gloo."""
-    uses_sends = Channel.uses_sends
-    Channel.uses_sends = lambda self, tensor: False
+    uses_sends = CommGroup.uses_sends
+    CommGroup.uses_sends = lambda self, tensor: False
     try:
         yield
     finally:
-        Channel.uses_sends = uses_sends
+        CommGroup.uses_sends = uses_sends

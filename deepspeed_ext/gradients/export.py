@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError, DeepSpeedExtError, UnsupportedError
 from ..log import listing
-from ..reduction.agreement import Agreement
 
 INDEX = "model.safetensors.index.json"
 FILE_BYTES = 1 << 27  # and so the most that the writer holds, unless one gradient is larger
@@ -37,7 +37,7 @@ def check_can_save(folder: object) -> None:
         raise UnsupportedError("grads.save() needs the safetensors package: pip install safetensors.")
 
 
-def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, agreement: Agreement) -> None:
+def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, rank_sync: RankSync) -> None:
     """Every rank runs `grads` to its end, whatever happens to a writer, and then all learn the outcome."""
     rank = torch.distributed.get_rank()
     target = Path(folder) / f"rank{rank}" if rank else Path(folder)
@@ -50,7 +50,7 @@ def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, agre
             problem = f"rank {rank} could not write to {target}: {error}"
     for _ in grads:
         pass
-    if problems := list(filter(None, agreement.collect(problem))):
+    if problems := list(filter(None, rank_sync.collect(problem))):
         raise DeepSpeedExtError(f"grads.save() failed: {'; '.join(problems)}")
 
 

@@ -5,37 +5,45 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._torch import after_this_backward, backward_reaches_all_leaves, current_node, tree_leaves, tree_map_only
+from ..comm.context import CommContext
 from ..errors import ArgumentError, WindowError
-from ..reduction.reducer import Wiring
-from ..reduction.slot import Slot
+from ..reduction.layout import ShardLayout
+from .outputs import graph_outputs
+from .param_index import Named, ParamIndex, Select
+from .phase import Phase
 from .reader import GradientReader
-from .selection import Catalog, Named, Select
-from .storage import Storage
-from .window import Window, after_this_backward
+from .storage import InGrad, Storage
+from .window import Window
+
+_MARK = "deepspeed_ext probe"
 
 
 class _ProbeStorage(Storage):
-    owns_grads = False
+    in_grad = InGrad.FOREIGN
+    is_short_lived = True
 
-    def __init__(self, slots: list[Slot], training: Window) -> None:
-        self._without_store, self._training = list(slots), training
+    def __init__(self, layouts: list[ShardLayout], training: Window) -> None:
+        super().__init__()
+        self._layouts, self._training = layouts, training
 
     def allocate(self) -> None:
-        while self._without_store:
-            slot = self._without_store.pop()
-            slot.store = torch.empty(slot.chunk, dtype=slot.accum_dtype, device=self._training.wiring.device)
+        for layout in self._layouts[len(self.stores) :]:
+            self.stores[layout] = torch.empty(layout.chunk, dtype=layout.accum_dtype, device=self._training.comm.device)
+
+    def is_final(self, param: torch.Tensor) -> bool:
+        return self._training.storage.is_final(param)
 
     @contextlib.contextmanager
     def whole_params(self, params: Sequence[torch.Tensor]) -> Iterator[None]:
-        with self._training.lend(), self._training.storage.whole_params(params):
+        with self._training.borrow_grads(), self._training.storage.whole_params(params):
             yield
 
 
 class _ProbeReader(GradientReader):
-    def __init__(self, window: Window, catalog: Catalog, selected: Named) -> None:
-        super().__init__(window, catalog, "probe.grads")
+    def __init__(self, window: Window, param_index: ParamIndex, selected: Named) -> None:
+        super().__init__(window, param_index, "probe.grads")
         self._selected = {id(param) for param in selected.values()}
 
     def _has_gradient(self, param: torch.Tensor) -> bool:
@@ -46,11 +54,11 @@ class _ProbeReader(GradientReader):
             raise ArgumentError("The probe kept no weight's gradient. Name the weights in engine.probe(select).")
         return super()._select(select)
 
-    def _slots_for(self, params: Named) -> dict[str, Slot]:
+    def _layouts_for(self, params: Named) -> dict[str, ShardLayout]:
         for name, param in params.items():
             if id(param) not in self._selected:
                 raise ArgumentError(f"The probe kept no gradient for {name}. Name it in engine.probe(select).")
-        return super()._slots_for(params)
+        return super()._layouts_for(params)
 
     def _no_window(self, call: str) -> Exception:
         return WindowError(f"{call} found no gradients: no backward pass has run in this probe.")
@@ -62,37 +70,57 @@ class Probe(NamedTuple):
     grads: GradientReader
 
 
-class Diversion:
-    """While it is `active`, autograd computes weight gradients for the selection only, and they go to `window`."""
+class ProbeReceiver:
+    """Owns a probe's window. While it is `active`, autograd computes weight gradients for the selection only."""
 
-    def __init__(self, selected: Named, slots: list[Slot], catalog: Catalog, wiring: Wiring, training: Window) -> None:
+    def __init__(
+        self, selected: Named, layouts: list[ShardLayout], param_index: ParamIndex, comm: CommContext, training: Window
+    ) -> None:
         self._selected = {id(param) for param in selected.values()}
         self._training = training
         self._frozen = [name for name, param in selected.items() if not param.requires_grad]
-        self._first_node = torch.autograd._get_sequence_nr()
-        self._has_ended = False
-        self.window = Window(slots, wiring, _ProbeStorage(slots, training), lambda slot: self._join_backward())
-        self.probe = Probe(_ProbeReader(self.window, catalog, selected))
+        self._mark: object | None = object()  # on the graphs that are built inside, for as long as the probe lasts
+        self.window = Window(comm, _ProbeStorage(layouts, training))
+        self.window.on_stray_gradient = lambda layout: self._join_backward()
+        self.window.add(layouts)
+        self.probe = Probe(_ProbeReader(self.window, param_index, selected))
 
-    def backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+    def see_outputs(self, outputs: Any) -> None:
+        for output in graph_outputs(outputs) if self._frozen else ():
+            node: Any = output.grad_fn
+            node.metadata[_MARK] = self._mark
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool) -> torch.Tensor:
         if not loss.requires_grad:
             raise ArgumentError("The loss has no graph. Under torch.no_grad(), run the probe in torch.enable_grad().")
-        self._begin_backward()
+        self.window.begin_backward(sync=True)
         loss.backward(retain_graph=retain_graph)
         self.window.end_backward()
+        return loss
 
-    def check_graph(self) -> None:
-        """Backward has reached an output of the engine."""
-        if self._frozen and (node := torch._C._current_autograd_node()) and node._sequence_nr() < self._first_node:
+    def reach_output(self) -> None:
+        node = current_node()
+        if not self._frozen or node is None or hasattr(node, "variable"):  # that is a leaf, which the model returned
+            return
+        if node.metadata.get(_MARK) is not self._mark:
             raise WindowError(
                 f"This forward pass ran before the probe, while {self._frozen[0]} was frozen, so its graph has no "
                 "way to that weight. Run the forward pass inside the probe."
             )
 
+    def zero_grad(self) -> None:
+        self.window.close()
+
+    def step(self, lr_kwargs: dict[str, Any] | None) -> None:
+        """Nothing, so that a training loop's body can run in a probe."""
+
     @contextlib.contextmanager
     def active(self, model: torch.nn.Module) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            undo.enter_context(self._training.lend())
+            undo.enter_context(self._training.borrow_grads(Phase.PROBING))
             undo.callback(self._end)
             for param in model.parameters():
                 undo.callback(_restore, param, param.requires_grad, param.grad)
@@ -100,30 +128,24 @@ class Diversion:
             spared = {param for param in model.parameters() if param.requires_grad and id(param) not in self._selected}
             for param in model.parameters():
                 param.requires_grad_(param in spared or id(param) in self._selected)
-                if param.requires_grad and id(param) not in self.window.slot_of:
+                if param.requires_grad and id(param) not in self.window.layout_of:
                     undo.enter_context(param.register_post_accumulate_grad_hook(_drop_gradient))
             _spare_gradients(model, spared, undo)
             undo.enter_context(model.register_forward_hook(self._watch_outputs))
             yield
 
-    def _begin_backward(self) -> None:
-        self.window.check_not_lent("backward()")
-        if self.window.in_backward:
-            raise WindowError("A backward pass raised in this probe and left its gradients incomplete. Start another.")
-        self.window.begin_backward(sync=True)
-
     def _join_backward(self) -> None:
         """For a backward pass that the program starts itself."""
-        if not self.window.in_backward:
-            self._begin_backward()
+        if not self.window.phases.has_pass():
+            self.window.begin_backward(sync=True)
             after_this_backward(self.window.end_backward)
 
     def _watch_outputs(self, model: torch.nn.Module, inputs: Any, outputs: Any) -> None:
         # A rank that gets no gradient for the selection must still attend the others' rounds.
         def on_gradient(grad: torch.Tensor) -> None:
-            if not self._has_ended and self.window.will_get_gradients():
+            if self._mark is not None and self.window.will_get_gradients():
                 self._join_backward()
-            if self._has_ended and (torch.autograd._is_checkpoint_valid() or self._training.will_get_gradients()):
+            if self._mark is None and (backward_reaches_all_leaves() or self._training.will_get_gradients()):
                 raise WindowError(
                     "This forward pass ran in a probe that has ended, so its graph lacks most weights. Run it again, "
                     "or call backward inside that probe."
@@ -134,12 +156,11 @@ class Diversion:
                 output.register_hook(on_gradient)
 
     def _end(self) -> None:
-        self._has_ended = True
-        self.window.detach()
-        if self.window.in_backward:
+        self._mark = None
+        if self.window.phases.has_pass():
             self.window.close()
-        self.window.reducer.ledger.clear()
-        self.window.reducer.release_buffers()
+        self.window.reducer.local.clear()
+        self.window.detach()
 
 
 def _spare_gradients(model: torch.nn.Module, spared: set[torch.nn.Parameter], undo: contextlib.ExitStack) -> None:

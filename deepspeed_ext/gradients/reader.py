@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import ArgumentError, UnsupportedError, WindowError
+from ..comm.calls import agree_on_call, name_arguments
+from ..comm.ops import Kind, Op, Vote
+from ..errors import ArgumentError, RankMismatchError, UnsupportedError, WindowError
 from ..reduction.bucket import Bucket, fill_buckets
 from ..reduction.gather import gather_buckets, start_gather
-from ..reduction.reducer import local_gradients
-from ..reduction.slot import Slot
-from . import export
-from .calls import agree_on_call, name_arguments
-from .selection import Catalog, Named, Param, Select
+from ..reduction.layout import ShardLayout
+from . import export, phase
+from .param_index import Named, Param, ParamIndex, Select
 from .statistics import NO_ELEMENTS, GradStats, combine, grad_stats, measure
-from .storage import full_shape
-from .window import Window
+from .window import Contents, Window
 
 
 class Shard(NamedTuple):
@@ -32,7 +31,7 @@ class Request(NamedTuple):
     """A call that all ranks have agreed on."""
 
     params: Named
-    slots: dict[str, Slot]  # frozen and empty parameters have none
+    layouts: dict[str, ShardLayout]  # frozen and empty parameters have none
     unsynced: bool  # some rank holds unreduced gradients
     details: list[Any]
 
@@ -43,11 +42,11 @@ class GradientReader:
     Every rank must make the same calls, with the same arguments.
     """
 
-    def __init__(self, window: Window, catalog: Catalog, label: str) -> None:
-        self._window, self._catalog, self._label = window, catalog, label
-        self._wiring = window.wiring
+    def __init__(self, window: Window, param_index: ParamIndex, label: str) -> None:
+        self._window, self._param_index, self._label = window, param_index, label
+        self._comm, self._reducer = window.comm, window.reducer
         # A batch is in memory twice while it is unflattened, and the caller may still hold some of the last one.
-        self._batch_size = max(min(self._wiring.bucket_size // 4, 1 << 26), 1)
+        self._batch_size = max(min(self._comm.bucket_size // 4, 1 << 26), 1)
 
     def full(self, param: Param, dst: int | None = None) -> torch.Tensor | None:
         """The whole gradient, on every rank or on global rank `dst` alone. None for a frozen parameter."""
@@ -55,7 +54,7 @@ class GradientReader:
         def choose() -> Named:
             if dst is not None and not (isinstance(dst, int) and 0 <= dst < torch.distributed.get_world_size()):
                 raise ArgumentError(f"dst must be a rank below {torch.distributed.get_world_size()}, not {dst!r}.")
-            return dict([self._catalog.one(param)])
+            return dict([self._param_index.one(param)])
 
         request = self._request("full", choose, "" if dst is None else f", dst={dst}")
         ((_, grad),) = self._wholes(request, lambda ranks: dst)
@@ -68,15 +67,15 @@ class GradientReader:
     def shard(self, param: Param) -> Shard | None:
         """This rank's part. The ranks' parts tile the gradient. Once that is reduced, any rank may ask alone."""
         self._check_readable(f"{self._label}.shard()")
-        if self._window.unsynced:
-            request = self._request("shard", lambda: dict([self._catalog.one(param)]))
+        if self._holds_unreduced():
+            request = self._request("shard", lambda: dict([self._param_index.one(param)]))
         else:
-            params = dict([self._catalog.one(param)])
-            request = Request(params, self._slots_for(params), False, [])
-        for slot in request.slots.values():
-            (part,) = self._parts(Bucket([slot]), request.unsynced)
-            return Shard(self._unscaled(part), slot.start)
-        grad = self._without_slot(*request.params.values())
+            params = dict([self._param_index.one(param)])
+            request = Request(params, self._layouts_for(params), False, [])
+        for layout in request.layouts.values():
+            (part,) = self._reducer.own_parts(Bucket([layout]), request.unsynced)
+            return Shard(self._unscaled(part), layout.start)
+        grad = self._without_layout(*request.params.values())
         return None if grad is None else Shard(grad.flatten(), 0)
 
     def norms(self, select: Select = None) -> dict[str, float | None]:
@@ -92,7 +91,7 @@ class GradientReader:
         """Each gradient's norm, largest magnitude, mean, share of zeros and count of non-finite values, by name."""
         request = self._request("stats", lambda: self._select(select))
         rows, scale = self._measure(request, detailed=True), self._window.storage.loss_scale()
-        known = {name: grad_stats(row, request.slots[name].numel, scale) for name, row in rows.items()}
+        known = {name: grad_stats(row, request.layouts[name].numel, scale) for name, row in rows.items()}
         return {
             name: known.get(name, NO_ELEMENTS if self._has_gradient(param) else None)
             for name, param in request.params.items()
@@ -103,20 +102,20 @@ class GradientReader:
         """Inside, the parameters are whole and `.grad` is the whole gradient. `writeback` keeps edits to `.grad`."""
 
         def choose() -> Named:
-            self._window.check_not_lent(f"{self._label}.gathered()")
+            self._window.phases.require(f"{self._label}.gathered()", phase.BORROW)
             return self._select(select)
 
         request = self._request("gathered", choose, f", writeback={bool(writeback)}")
         params = list(request.params.values())
-        with self._window.lend():
-            with self._window.storage.whole_params(params), _borrowed_grads(params):
+        with self._window.borrow_grads():
+            with self._window.storage.whole_params(params), _fp32_grads(params):
                 for name, grad in self._wholes(request):
                     request.params[name].grad = grad
                 yield
-                edited = {slot: slot.param.grad for slot in request.slots.values() if writeback}
-            device = self._wiring.device
+                edited = {layout: layout.param.grad for layout in request.layouts.values() if writeback}
+            device = self._comm.device
             self._window.replace(
-                {slot: torch.zeros(slot.shape, device=device) if g is None else g for slot, g in edited.items()}
+                {layout: torch.zeros(layout.shape, device=device) if g is None else g for layout, g in edited.items()}
             )
 
     def save(self, folder: str | os.PathLike[str], select: Select = None) -> None:
@@ -127,14 +126,14 @@ class GradientReader:
             return {name: param for name, param in self._select(select).items() if self._has_gradient(param)}
 
         request = self._request("save", choose, f", folder={str(folder)!r}")
-        everyone = self._wiring.agreement.channel
+        everyone = self._comm.group
         # The first rank of each group writes, so the parts of a model-parallel model go to folders of their own.
-        own = {name for name in request.params if getattr(request.slots.get(name), "channel", everyone).rank == 0}
+        own = {name for name in request.params if getattr(request.layouts.get(name), "group", everyone).rank == 0}
         grads = ((name, grad) for name, grad in self._wholes(request, lambda ranks: ranks[0]) if name in own)
-        export.save(folder, grads, bool(own), self._wiring.agreement)
+        export.save(folder, grads, bool(own), self._comm.rank_sync)
 
     def _check_readable(self, call: str) -> None:
-        self._window.check_usable(call)
+        self._window.phases.require(call, phase.READ)
         self._window.take_back()
         if not self._window.is_open:
             raise self._no_window(call)
@@ -148,7 +147,7 @@ class GradientReader:
     def _has_gradient(self, param: torch.Tensor) -> bool:
         return param.requires_grad
 
-    def _no_slot(self, name: str) -> Exception:
+    def _no_layout(self, name: str) -> Exception:
         return UnsupportedError(
             f"{name} requires a gradient, but the optimizer was not given it at initialize(), so the engine does not "
             "reduce it. Use engine.probe() for its gradient."
@@ -156,80 +155,68 @@ class GradientReader:
 
     def _select(self, select: Select) -> Named:
         if select is not None:
-            return self._catalog.many(select)
-        known = self._window.slot_of
+            return self._param_index.many(select)
+        known = self._window.layout_of
         return {
             name: param
-            for name, param in self._catalog.params.items()
-            if self._has_gradient(param) and (id(param) in known or not full_shape(param).numel())
+            for name, param in self._param_index.params.items()
+            if self._has_gradient(param) and (id(param) in known or not self._param_index.full_shape(param).numel())
         }
 
-    def _slots_for(self, params: Named) -> dict[str, Slot]:
-        slots = {}
+    def _layouts_for(self, params: Named) -> dict[str, ShardLayout]:
+        layouts = {}
         for name, param in params.items():
             if not self._has_gradient(param):
                 continue
-            if (slot := self._window.slot_of.get(id(param))) is not None:
-                slots[name] = slot
-            elif full_shape(param).numel():
-                raise self._no_slot(name)
-        return slots
+            if (layout := self._window.layout_of.get(id(param))) is not None:
+                layouts[name] = layout
+            elif self._param_index.full_shape(param).numel():
+                raise self._no_layout(name)
+        return layouts
 
     def _request(
         self, method: str, choose: Callable[[], Named], arguments: str = "", detail: Callable[[], Any] = lambda: None
     ) -> Request:
         call = f"{self._label}.{method}"
-        if self._window.in_backward:
-            self._window.check_usable(f"{call}()")  # the other ranks cannot be asked now
+        self._window.phases.require(f"{call}()", phase.REDUCE)  # the other ranks cannot be asked now
 
-        def prepare() -> tuple[tuple[Named, dict[str, Slot]], str, Any]:
+        def prepare() -> tuple[tuple[Named, dict[str, ShardLayout]], str, Any]:
             params = choose()
             self._check_readable(f"{call}()")
             described = name_arguments(params) + arguments
-            return (params, self._slots_for(params)), described, [self._window.unsynced, detail()]
+            return (params, self._layouts_for(params)), described, [self._holds_unreduced(), detail()]
 
-        chosen, answers = agree_on_call(self._wiring.agreement.channel, self._wiring.call_timeout, call, prepare)
+        chosen, answers = agree_on_call(self._comm.rank_sync, self._comm.call_timeout, call, prepare)
         return Request(*chosen, any(unsynced for unsynced, _ in answers), [detail for _, detail in answers])
 
-    def _without_slot(self, param: torch.Tensor) -> torch.Tensor | None:
+    def _without_layout(self, param: torch.Tensor) -> torch.Tensor | None:
         if not self._has_gradient(param):
             return None
-        return torch.zeros(full_shape(param), dtype=torch.float32, device=self._wiring.device)
+        return torch.zeros(self._param_index.full_shape(param), dtype=torch.float32, device=self._comm.device)
 
     def _unscaled(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy = torch.empty(tensor.shape, dtype=torch.float32, device=self._wiring.device)
+        copy = torch.empty(tensor.shape, dtype=torch.float32, device=self._comm.device)
         scale = 1 / self._window.storage.loss_scale()
-        self._window.reducer.kernels.transfer([tensor.to(copy.device)], [copy], scale, False, None)
+        self._comm.kernels.transfer([tensor.to(copy.device)], [copy], scale, False, None)
         return copy
 
-    @torch.no_grad()
-    def _parts(self, bucket: Bucket, unsynced: bool) -> list[torch.Tensor]:
-        """This rank's parts, still loss-scaled. Unreduced gradients are reduced into a copy, and stay as they are."""
-        device = self._wiring.device
-        if not unsynced:
-            return [_stored_part(slot, device) for slot in bucket.slots]
-        flat = torch.empty(bucket.numel, dtype=torch.float32, device=device)
-        scale = 1 / bucket.slots[0].divisor
-        self._window.reducer.kernels.flatten(local_gradients(bucket, device), flat, bucket.rows, scale, None)
-        bucket.channel.reduce(flat, bucket.runs, flat.new_empty)()
-        parts = bucket.own_parts(flat)
-        for slot, part in zip(bucket.slots, parts, strict=True):
-            if slot.filled:
-                part.add_(slot.own_part().to(device))
-        return parts
+    def _holds_unreduced(self) -> bool:
+        return self._window.contents is Contents.UNREDUCED
 
     def _measure(self, request: Request, detailed: bool) -> dict[str, list[float]]:
-        slots = list(request.slots.values())
-        if not slots:
+        layouts = list(request.layouts.values())
+        if not layouts:
             return {}
         if request.unsynced:
-            buckets = fill_buckets(slots, self._batch_size)
-            slots = [slot for bucket in buckets for slot in bucket.slots]
-            table = torch.cat([measure(self._parts(bucket, True), self._wiring, detailed) for bucket in buckets])
+            buckets = fill_buckets(layouts, self._batch_size)
+            layouts = [layout for bucket in buckets for layout in bucket.layouts]
+            table = torch.cat(
+                [measure(self._reducer.own_parts(bucket, True), self._comm, detailed) for bucket in buckets]
+            )
         else:
-            table = measure([_stored_part(slot, self._wiring.device) for slot in slots], self._wiring, detailed)
-        rows = dict(zip(slots, combine(slots, table).tolist(), strict=True))
-        return {name: rows[slot] for name, slot in request.slots.items()}
+            table = measure(list(map(self._reducer.reduced.own_part, layouts)), self._comm, detailed)
+        rows = dict(zip(layouts, combine(layouts, table).tolist(), strict=True))
+        return {name: rows[layout] for name, layout in request.layouts.items()}
 
     def _wholes(
         self,
@@ -244,20 +231,32 @@ class GradientReader:
         for number, batch in enumerate(self._batches(request)):
             unsynced = request.unsynced
             if resumable and number:
-                unsynced = self._request(resumable, batch.copy, ", continued").unsynced
-            slots = [request.slots[name] for name in batch if name in request.slots]
-            wholes = self._gather(slots, unsynced, reader_among)
+                unsynced = self._resume(f"{self._label}.{resumable}()", batch)
+            layouts = [request.layouts[name] for name in batch if name in request.layouts]
+            wholes = self._gather(layouts, unsynced, reader_among)
             for name, param in batch.items():
                 yield (
                     name,
-                    wholes.pop(request.slots[name], None) if name in request.slots else self._without_slot(param),
+                    wholes.pop(request.layouts[name], None) if name in request.layouts else self._without_layout(param),
                 )
+
+    def _resume(self, call: str, batch: Named) -> bool:
+        """Whether some rank holds unreduced gradients now. All have made the call, so a check is enough."""
+        self._check_readable(call)
+        votes = Vote.GIVES_WAY | Vote.HOLDS_UNREDUCED if self._holds_unreduced() else Vote.GIVES_WAY
+        try:
+            agreed = self._comm.rank_sync.check(Op(Kind.CONTINUE_READING, call, name_arguments(batch)), votes)
+        except RankMismatchError as error:
+            raise RankMismatchError(f"Some rank left the loop over {call} and went on with training. {error}") from None
+        finally:
+            self._comm.rank_sync.progress.user_code_follows()
+        return Vote.HOLDS_UNREDUCED in agreed.votes
 
     def _batches(self, request: Request) -> Iterator[Named]:
         batch: Named = {}
         numel = 0
         for name, param in request.params.items():
-            size = request.slots[name].numel if name in request.slots else 0
+            size = request.layouts[name].numel if name in request.layouts else 0
             if numel and numel + size > self._batch_size:
                 yield batch
                 batch, numel = {}, 0
@@ -267,37 +266,31 @@ class GradientReader:
 
     @torch.no_grad()
     def _gather(
-        self, slots: list[Slot], unsynced: bool, reader_among: Callable[[list[int]], int | None]
-    ) -> dict[Slot, torch.Tensor]:
-        device, scale = self._wiring.device, 1 / self._window.storage.loss_scale()
-        kernels = self._window.reducer.kernels
-        if not unsynced and all(slot.replicated for slot in slots):
-            copies = [torch.empty(slot.shape, dtype=torch.float32, device=device) for slot in slots]
-            stores = [
-                slot.store if slot.filled else copy.new_zeros(slot.shape)
-                for slot, copy in zip(slots, copies, strict=True)
-            ]
+        self, layouts: list[ShardLayout], unsynced: bool, reader_among: Callable[[list[int]], int | None]
+    ) -> dict[ShardLayout, torch.Tensor]:
+        device, scale = self._comm.device, 1 / self._window.storage.loss_scale()
+        kernels = self._comm.kernels
+        if not unsynced and all(layout.replicated for layout in layouts):
+            copies = [torch.empty(layout.shape, dtype=torch.float32, device=device) for layout in layouts]
+            filled = self._reducer.reduced.filled(layouts)
+            stores = [filled[each] if each in filled else copies[0].new_zeros(each.shape) for each in layouts]
             kernels.transfer(stores, copies, scale, False, None)
-            return dict(zip(slots, copies, strict=True))
+            return dict(zip(layouts, copies, strict=True))
         started = []
-        for bucket in gather_buckets(slots, self._batch_size, device):
-            ranks = bucket.channel.ranks
-            if (reader := reader_among(ranks)) is None or reader in ranks:
-                parts, flat = (
-                    self._parts(bucket, unsynced),
-                    torch.empty(bucket.numel, dtype=torch.float32, device=device),
-                )
-                only_to = None if reader is None else ranks.index(reader)
-                started.append((bucket, start_gather(bucket, parts, flat, kernels, scale, only_to)))
-        return {slot: whole for bucket, finish in started for slot, whole in zip(bucket.slots, finish(), strict=True)}
-
-
-def _stored_part(slot: Slot, device: torch.device) -> torch.Tensor:
-    return slot.own_part() if slot.filled else torch.zeros(slot.stop - slot.start, dtype=torch.float32, device=device)
+        for bucket in gather_buckets(layouts, self._batch_size, device):
+            ranks, reader = bucket.group.ranks, reader_among(bucket.group.ranks)
+            # A group without the reader gathers too, so that all ranks count the same collectives.
+            only_to = None if reader is None else ranks.index(reader) if reader in ranks else 0
+            flat = torch.empty(bucket.numel, dtype=torch.float32, device=device)
+            parts = self._reducer.own_parts(bucket, unsynced)
+            started.append((bucket, start_gather(bucket, parts, flat, kernels, scale, only_to)))
+        return {
+            layout: whole for bucket, finish in started for layout, whole in zip(bucket.layouts, finish(), strict=True)
+        }
 
 
 @contextlib.contextmanager
-def _borrowed_grads(params: list[torch.Tensor]) -> Iterator[None]:
+def _fp32_grads(params: list[torch.Tensor]) -> Iterator[None]:
     """Lets `.grad` be fp32 whatever the parameter's dtype, and puts back what was there."""
     before = [(param, param.grad, param.grad_dtype) for param in params]
     for param in params:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..comm.context import CommContext
 from ..ops.reference import MAX_ABS, STATS_COLUMNS
-from ..reduction.reducer import Wiring
-from ..reduction.slot import Slot
+from ..reduction.layout import ShardLayout
 
 
 class GradStats(NamedTuple):
@@ -22,30 +22,30 @@ class GradStats(NamedTuple):
 NO_ELEMENTS = GradStats(0.0, 0.0, 0.0, 0.0, 0)
 
 
-def measure(tensors: list[torch.Tensor], wiring: Wiring, detailed: bool) -> torch.Tensor:
+def measure(tensors: list[torch.Tensor], comm: CommContext, detailed: bool) -> torch.Tensor:
     """A float64 row per tensor, on the training device: all of `STATS_COLUMNS`, or the sum of squares alone."""
-    devices = {tensor.device for tensor in tensors} or {wiring.device}
+    devices = {tensor.device for tensor in tensors} or {comm.device}
     if len(devices) > 1:  # partly offloaded
-        return torch.cat([measure([tensor], wiring, detailed) for tensor in tensors])
+        return torch.cat([measure([tensor], comm, detailed) for tensor in tensors])
     (device,) = devices
     table = torch.zeros(len(tensors), len(STATS_COLUMNS) if detailed else 1, dtype=torch.float64, device=device)
-    wiring.kernels_for(device).measure(tensors, table if detailed else table.view(-1))
-    return table.to(wiring.device)
+    comm.kernels_for(device).measure(tensors, table if detailed else table.view(-1))
+    return table.to(comm.device)
 
 
-def combine(slots: Sequence[Slot], table: torch.Tensor) -> torch.Tensor:
+def combine(layouts: Sequence[ShardLayout], table: torch.Tensor) -> torch.Tensor:
     """Join the ranks' rows, on the CPU, in one collective per process group. Every column but `MAX_ABS` is a sum."""
-    channels = dict.fromkeys(slot.channel for slot in slots)
+    groups = dict.fromkeys(layout.group for layout in layouts)
     combined = torch.empty_like(table)
-    for channel in channels:
-        rows = slice(None) if len(channels) == 1 else [i for i, slot in enumerate(slots) if slot.channel is channel]
+    for group in groups:
+        rows = slice(None) if len(groups) == 1 else [i for i, layout in enumerate(layouts) if layout.group is group]
         if table.shape[1] > MAX_ABS:
-            stacked = channel.stack(table[rows])
+            stacked = group.stack(table[rows])
             joined = stacked.sum(0)
             joined[:, MAX_ABS] = stacked[:, :, MAX_ABS].amax(0)
             combined[rows] = joined
         else:
-            combined[rows] = channel.total(table[rows])
+            combined[rows] = group.total(table[rows])
     return combined.cpu()
 
 

@@ -1,40 +1,49 @@
 """What a stage tells the rest of the package: where its gradients and weights live."""
 
 import contextlib
+import enum
 from collections.abc import Sequence
 
 import torch
 
-from ..errors import ArgumentError
-from ..reduction.slot import Slot
+from ..reduction.layout import ShardLayout
+from ..reduction.reduced_grads import Stores
 
 
-class Storage:
-    owns_grads = True  # whatever turns up in `.grad` between backward passes belongs to this window
-    shows_local = False  # `.grad` holds this rank's unreduced gradient between backward passes
-    shows_store = False  # `.grad` is where the optimizer finds the reduced gradient
+class InGrad(enum.Enum):
+    """What `.grad` holds between backward passes."""
 
-    def allocate(self) -> None:
-        """Give the slots their stores, if they have none."""
+    FOREIGN = enum.auto()  # nothing that concerns this window
+    NOTHING = enum.auto()  # but whatever turns up there belongs to this window
+    LOCAL = enum.auto()  # this rank's unreduced gradient
+    ALL = enum.auto()  # also the reduced one, and the optimizer takes it from there
+
+
+class Storage(Stores):
+    in_grad = InGrad.NOTHING
 
     def publish(self) -> None:
         """All stores are filled: let whoever else reads them know."""
 
+    def before_update(self) -> None:
+        """The gradients are final, and ours is the last look at the stores."""
+
     def release(self) -> None:
         """The window is over."""
+
+    def is_offloaded(self) -> bool:
+        """The stores are out of reach until `reload_states`."""
+        return False
 
     def loss_scale(self) -> float:
         return 1.0
 
-    def own_weights(self, slot: Slot) -> torch.Tensor:
-        return slot.param.data.reshape(-1)[slot.start : slot.stop]
+    def is_final(self, param: torch.Tensor) -> bool:
+        """Of a gradient that autograd has just added to: no more of it is known to be coming."""
+        return True
+
+    def own_weights(self, layout: ShardLayout) -> torch.Tensor:
+        return layout.param.data.reshape(-1)[layout.start : layout.stop]
 
     def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
-
-
-def full_shape(param: torch.Tensor) -> torch.Size:
-    """A parameter's true shape, also while ZeRO-3 has it partitioned. No communication."""
-    if not isinstance(param, torch.Tensor):
-        raise ArgumentError(f"full_shape() takes a parameter, not a {type(param).__name__}.")
-    return torch.Size(getattr(param, "ds_shape", param.shape))

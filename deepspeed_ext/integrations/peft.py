@@ -4,12 +4,14 @@ PEFT adds the adapter to `weight.data` and marks the layer as merged, after whic
 Under ZeRO-3 that sum is thrown away unless the weight was gathered for writing.
 """
 
+import functools
 from typing import Any
 
 import torch
 
 from ..errors import DeepSpeedExtError
-from ..runtime.zero3.params import is_gathered_by_user
+from ..patching import Patches
+from ..runtime.zero3.params import has_partition, is_gathered_by_user, partition_version
 
 _REMEDY = (
     "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank."
@@ -22,7 +24,7 @@ class _MergedAdapters(list[str]):
     def __init__(self, name: str, layer: Any) -> None:
         super().__init__(layer.merged_adapters)
         self._name = name
-        self._params = [param for param in layer.parameters() if hasattr(param, "ds_id") and param.ds_numel]
+        self._params = list(filter(has_partition, layer.parameters()))
         self._versions: list[int] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -49,17 +51,16 @@ class _MergedAdapters(list[str]):
             )
 
     def _partition_versions(self) -> list[int]:
-        return [param.ds_tensor._version for param in self._params]
+        return list(map(partition_version, self._params))
 
 
-def guard_merges(engine: Any) -> None:
-    if not engine.zero_optimization_partition_weights():
-        return
+def guard_merges(model: torch.nn.Module, patches: Patches) -> None:
     guards = []
-    for name, module in engine.module.named_modules():
-        if isinstance(vars(module).get("merged_adapters"), list):
-            module.merged_adapters = _MergedAdapters(name, module)
-            guards.append(module.merged_adapters)
+    for name, layer in model.named_modules():
+        if isinstance(merged := vars(layer).get("merged_adapters"), list):
+            guards.append(guard := _MergedAdapters(name, layer))
+            patches.set(layer, "merged_adapters", guard)
+            patches.on_undo(functools.partial(merged.__setitem__, slice(None), guard))
 
     @torch.compiler.disable
     def check(*unused: Any) -> None:
@@ -74,5 +75,5 @@ def guard_merges(engine: Any) -> None:
 
     if guards:
         # PEFT's wrappers call `forward` directly, and `generate` on the model inside.
-        for model in {engine.module, getattr(engine.module, "get_base_model", lambda: engine.module)()}:
-            model.register_forward_pre_hook(check)
+        for entry in {model, getattr(model, "get_base_model", lambda: model)()}:
+            patches.add_hook(entry.register_forward_pre_hook(check))

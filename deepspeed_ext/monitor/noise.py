@@ -26,14 +26,14 @@ def sum_of_squared_shares(synced_at: list[int], ranks: Vector) -> Vector:
 
 
 class NoiseScale:
-    def __init__(self, layer_of_slot: list[str]) -> None:
-        self.layers = list(dict.fromkeys(layer_of_slot))
+    def __init__(self, layer_of_param: list[str]) -> None:
+        self.layers = list(dict.fromkeys(layer_of_param))
         position = {layer: i for i, layer in enumerate(self.layers)}
-        self._layer_index = numpy.array([position[layer] for layer in layer_of_slot], dtype=numpy.int64)
+        self._layer_index = numpy.array([position[layer] for layer in layer_of_param], dtype=numpy.int64)
         self._signal, self._noise = numpy.zeros(len(self.layers)), numpy.zeros(len(self.layers))
 
     def add(self, whole: Vector, pieces: Vector, shares: Vector, usable: NDArray[numpy.bool_], samples: float) -> None:
-        """Takes each slot's |G|^2, its sum of |G_j|^2 and its sum of w_j^2."""
+        """Takes each parameter's |G|^2, its sum of |G_j|^2 and its sum of w_j^2."""
         usable = usable & (shares > 0) & (shares < 1) & numpy.isfinite(whole) & numpy.isfinite(pieces)
         signal = (whole[usable] - pieces[usable]) / (1 - shares[usable])
         for average, values in ((self._signal, signal), (self._noise, (whole[usable] - signal) * samples)):

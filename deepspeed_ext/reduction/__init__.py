@@ -1,1 +1,1 @@
-"""Agreeing on buckets, then flatten, collective, unflatten. Knows nothing of ZeRO."""
+"""Where each gradient's shards lie, and flatten, collective, unflatten. Knows nothing of ZeRO."""

@@ -1,27 +1,29 @@
 """Refuses a DeepSpeed whose insides are not the ones that this package was written against."""
 
 import importlib
-import types
+import inspect
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from .. import _torch
 from ..errors import UnsupportedError
 
 SUPPORTED = ">=0.20.2,<0.21"
 
-# What we override, call or replace. Class attributes here; what only instances have is in `check_attributes` calls.
-_RELIED_ON = {
+# What we override, call, read or replace. tests/local/test_private_names.py fails on a name that is missing here.
+OF_MODULES_AND_CLASSES = {
     "": "initialize DeepSpeedEngine DeepSpeedHybridEngine PipelineEngine DualPipeVEngine",
     "runtime.engine": "_ENGINE_BACKWARD_GRAPH_TRACKER",
     "runtime.engine:DeepSpeedEngine": """
         _backward_prologue _backward_epilogue _backward_prologue_per_tensor _forward_prologue _forward_epilogue
         _take_model_step _broadcast_model _configure_optimizer _configure_zero_optimizer _configure_bf16_optimizer
         _configure_fp16_optimizer allreduce_gradients clip_fp32_gradients coalesce_grad_reduction
-        managed_gradient_accumulation""",
-    "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads _bf16_reduce_grads",
-    "runtime.base_optimizer:ZeROOptimizer": "unregister_grad_acc_post_hooks get_param_comm_dtype",
+        managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights""",
+    "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
+    "runtime.base_optimizer:ZeROOptimizer": """
+        unregister_grad_acc_post_hooks get_param_comm_dtype _backward_active_depth""",
     "runtime.bf16_optimizer:BF16_Optimizer": "update_hp_grads clear_lp_grads",
     "runtime.fp16.fused_optimizer:FP16_Optimizer": "_update_scale _skip_invalid_grad_norm",
     "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "_update_scale _skip_invalid_grad_norm",
@@ -32,8 +34,8 @@ _RELIED_ON = {
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group _combined_grad_scale
         _grad_accumulation_dtype _get_fp32_grad_state_partition _unflatten_partitioned_parameters _update_scale
-        has_overflow unscale_and_clip_grads""",
-    "runtime.zero.parameter_offload": "ZeROOrderedDict",
+        has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param""",
+    "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",
     "runtime.zero.partition_parameters": "free_param DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR",
@@ -42,36 +44,71 @@ _RELIED_ON = {
     "runtime.utils": "is_optimized_parameter maybe_loss_for_backward",
     "runtime.tensor_parallel.init_utils": "load_ds_config",
 }
+# What only instances have, by the name of their class.
+OF_INSTANCES = {
+    "DeepSpeedEngine": """
+        _config _global_grad_norm _is_gradient_accumulation_boundary _manual_backward_expected _running_engine_backward
+        _running_engine_backward_count _running_engine_step _step_applied _support_torch_style_backward
+        _unmanaged_backward_count enable_backward_allreduce losses param_names torch_autocast_z0_gradscaler""",
+    "FP16_Optimizer": "_global_grad_norm loss_scale_config",
+    "FP16_UnfusedOptimizer": "_global_grad_norm loss_scale_config",
+    "BF16_Optimizer": "_grad_acc_hooks bf16_groups fp32_groups_gradients fp32_groups_has_gradients",
+    "DeepSpeedZeroOptimizer": """
+        _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
+        check_grad_overflow use_grad_accum_attribute averaged_gradients""",
+    "DeepSpeedZeroOptimizer_Stage3": """
+        _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients""",
+    "DeepSpeedZeRoOffload": """
+        _prefetch_bucket_sz _max_reuse_distance_in_numel _max_available_parameters_in_numel forward_hooks
+        backward_hooks""",
+}
+# What only some objects or releases have. Each must still stand in the source of the module that sets it.
+IN_SOURCE = {
+    "runtime.zero.partition_parameters": """
+        _external_params ds_id ds_numel ds_persist ds_process_group ds_secondary_tensor ds_shape ds_status ds_tensor
+        ds_zero_param_process_group""",
+    "runtime.zero.parameter_offload": "ds_param_alias",
+    "runtime.zero.stage3": "ds_grad_is_ready",
+    "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
+}
+SINCE = {"0.20.3": {"runtime.engine": "_replicated_kv_reducers"}}
 
 
 def check_deepspeed() -> None:
     import deepspeed
 
-    if Version(deepspeed.__version__).base_version not in SpecifierSet(SUPPORTED):
+    version = Version(Version(deepspeed.__version__).base_version)
+    if version not in SpecifierSet(SUPPORTED):
         raise _refusal("")
-    for place, names in _RELIED_ON.items():
+    _torch.check()
+    for place, names in OF_MODULES_AND_CLASSES.items():
         path, _, class_name = place.partition(":")
-        try:
-            module = importlib.import_module(f"deepspeed.{path}".rstrip("."))
-        except ImportError as error:
-            raise _refusal(f", which has no module {path}") from error
-        check_attributes(module, class_name)
-        check_attributes(getattr(module, class_name) if class_name else module, names)
+        _check_attributes(module := _module(path), class_name)
+        _check_attributes(getattr(module, class_name) if class_name else module, names)
+    for table in (IN_SOURCE, *(table for first, table in SINCE.items() if version >= Version(first))):
+        for path, names in table.items():
+            source = inspect.getsource(_module(path))
+            if missing := [name for name in names.split() if name not in source]:
+                raise _refusal(f", whose {path} has no {missing[0]}")
 
 
-def check_attributes(owner: Any, names: str) -> None:
+def check_instance(instance: Any) -> None:
+    for cls in type(instance).__mro__:
+        _check_attributes(instance, OF_INSTANCES.get(cls.__name__, ""))
+
+
+def _module(path: str) -> Any:
+    try:
+        return importlib.import_module(f"deepspeed.{path}".rstrip("."))
+    except ImportError as error:
+        raise _refusal(f", which has no module {path}") from error
+
+
+def _check_attributes(owner: Any, names: str) -> None:
     for name in names.split():
         if not hasattr(owner, name):
             raise _refusal(f", whose {getattr(owner, '__name__', type(owner).__name__)} has no {name}")
-
-
-def with_globals(function: Any, **replacements: Any) -> Any:
-    """DeepSpeed's own function, seeing some of its module's names replaced. No code is copied and nothing patched."""
-    for name in replacements:
-        if name not in function.__code__.co_names:
-            raise _refusal(f", whose {function.__qualname__} does not use {name}")
-    scope = {**function.__globals__, **replacements}
-    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
 
 
 def _refusal(detail: str) -> UnsupportedError:

@@ -7,12 +7,13 @@ import torch
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.engine import DeepSpeedEngine
 
+from .._torch import per_group_lists
 from ..errors import ArgumentError
 from . import idle_groups
 
 
 class Construction(DeepSpeedEngine):
-    _idle_groups: dict[int, dict[str, Any]] = {}  # noqa: RUF012  (replaced, never changed)
+    _idle_groups: idle_groups.IdleGroups = {}  # noqa: RUF012  (replaced, never changed)
 
     def _broadcast_model(self) -> None:
         """The broadcast needs contiguous parameters. So does ZeRO; without it they get their strides back."""
@@ -69,9 +70,7 @@ def _has_plain_strides(param: torch.Tensor) -> bool:
 
 def _forget_groups(scheduler: Any, dropped: list[int], count: int) -> None:
     """DeepSpeed removes groups with no parameters at all; a scheduler built before keeps lists with one item each."""
-    for inner in getattr(scheduler, "_schedulers", ()):
-        _forget_groups(inner, dropped, count)
-    for name in ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
-        values = getattr(scheduler, name, None)
+    for owner, name in per_group_lists(scheduler):
+        values = getattr(owner, name, None)
         if isinstance(values, list) and len(values) == count:
-            setattr(scheduler, name, [value for position, value in enumerate(values) if position not in dropped])
+            setattr(owner, name, [value for position, value in enumerate(values) if position not in dropped])

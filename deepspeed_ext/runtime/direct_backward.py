@@ -5,86 +5,97 @@ that reaches the weights another way, such as a regulariser or a gradient penalt
 twice. So we divide at the weights.
 """
 
+import enum
 import functools
 import weakref
 from typing import Any
 
 import torch
 
+from .._torch import after_this_backward, current_node
 from ..errors import WindowError
-from ..gradients.window import Window, after_this_backward, hookable
-from ..reduction.slot import Slot
+from ..gradients.window import Window, hookable
+from ..reduction.layout import ShardLayout
 
 MUST_SCALE = "use engine.backward(loss) or engine.scale(loss).backward()"
 
 
+class Habit(enum.Enum):
+    """How the program starts its backward passes."""
+
+    UNKNOWN = enum.auto()
+    ENGINE = enum.auto()
+    DIRECT = enum.auto()  # at least once, and with something to divide by
+
+
 class DirectBackward:
+    """Owns the dividing hooks, and the gradients that came before the divisor was known or with no loss scale."""
+
     def __init__(self, window: Window) -> None:
         self._window = window
         self._hooks: list[Any] = []
         self._divisor = 1.0
-        self._is_expected, self._has_happened = True, False
+        self._habit = Habit.UNKNOWN
         # Arrivals before backward has reached an output. Without the hooks, their gradients are not known.
-        self._early: list[tuple[Slot, torch.Tensor | None]] = []
-        self._unscaled: dict[Slot, None] = {}
+        self._early: list[tuple[ShardLayout, torch.Tensor | None]] = []
+        self._unscaled: dict[ShardLayout, None] = {}
 
     def expect(self, steps: int) -> None:
         """A forward pass begins."""
-        if steps != 1 and self._is_expected:
+        if steps != 1 and self._habit is not Habit.ENGINE:
             self._watch()
         self._forget_early()
 
     def leave_to_engine(self) -> None:
         """Programs that use only `engine.backward` do not pay for the hooks."""
         self._divisor = 1
-        if not self._has_happened:
+        if self._habit is not Habit.DIRECT:
             self.stop_watching()
 
     def stop_watching(self) -> None:
-        self._is_expected = False
+        self._habit = Habit.ENGINE
         while self._hooks:
             self._hooks.pop().remove()
 
     @torch.no_grad()
     def begin(self, divisor: float) -> None:
         self._divisor, early, self._early = divisor, self._early, []
-        for slot, _ in early:
-            self._unscaled.pop(slot, None)
+        for layout, _ in early:
+            self._unscaled.pop(layout, None)
         if divisor == 1:
             return
-        self._is_expected = self._has_happened = True
+        self._habit = Habit.DIRECT
         self._watch()
-        for slot, grad in early:
+        for layout, grad in early:
             if grad is None:
-                self._window.in_backward = True
-                raise WindowError(
-                    f"This backward pass reached {slot.name} before the engine's outputs, and the engine, which has "
+                self._window.fail(
+                    f"This backward pass reached {layout.name} before the engine's outputs, and the engine, which has "
                     "seen only engine.backward so far, cannot scale that gradient now. Call engine.grads.discard(), "
                     "and start every backward pass the same way."
                 )
-            if slot.param.grad is not None:
-                slot.param.grad.sub_(grad).add_(grad / divisor)
+            elif layout.param.grad is not None:
+                layout.param.grad.sub_(grad).add_(grad / divisor)
 
     def divide(self, index: int, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None or self._window.is_lent:
+        if grad is None or not self._window.phases.owns_grad():
             return None
-        if self._window.in_backward:
+        if self._window.phases.has_pass():
             return None if self._divisor == 1 else grad / self._divisor
-        self._note_early(self._window.slots[index], grad)
+        self._note_early(self._window.layouts[index], grad)
         return None
 
-    def note_stray_gradient(self, slot: Slot, is_scaled: bool) -> None:
-        if slot.index >= len(self._hooks):
-            self._note_early(slot, None)
+    def note_stray_gradient(self, layout: ShardLayout, is_scaled: bool) -> None:
+        if layout.index >= len(self._hooks):
+            self._note_early(layout, None)
         if not is_scaled:
-            self._unscaled[slot] = None
+            self._unscaled[layout] = None
 
     def check_scaled(self, call: str) -> None:
         """Checked late, because a program may well clear such gradients unused."""
-        for slot in self._unscaled:
-            if slot.param.grad is not None:
+        for layout in self._unscaled:
+            if layout.param.grad is not None:
                 raise WindowError(
-                    f"{call} cannot go on: a backward pass outside the engine gave {slot.name} a gradient with no "
+                    f"{call} cannot go on: a backward pass outside the engine gave {layout.name} a gradient with no "
                     f"loss scale. Call engine.grads.discard(), and {MUST_SCALE}."
                 )
         self._unscaled.clear()
@@ -94,18 +105,18 @@ class DirectBackward:
         self._unscaled.clear()
 
     def _watch(self) -> None:
-        for slot in self._window.slots[len(self._hooks) :]:
-            hook = functools.partial(_on_gradient, weakref.ref(self), slot.index)
-            with hookable(slot.param):
-                self._hooks.append(slot.param.register_hook(hook))
+        for layout in self._window.layouts[len(self._hooks) :]:
+            hook = functools.partial(_on_gradient, weakref.ref(self), layout.index)
+            with hookable(layout.param):
+                self._hooks.append(layout.param.register_hook(hook))
 
-    def _note_early(self, slot: Slot, grad: torch.Tensor | None) -> None:
+    def _note_early(self, layout: ShardLayout, grad: torch.Tensor | None) -> None:
         if not self._early:
             after_this_backward(self._forget_early)
-        self._early.append((slot, grad))
+        self._early.append((layout, grad))
 
     def _forget_early(self) -> None:
-        if torch._C._current_autograd_node() is None:  # or this is only a reentrant checkpoint's part of backward
+        if current_node() is None:  # or this is only a reentrant checkpoint's part of backward
             self._early.clear()
 
 

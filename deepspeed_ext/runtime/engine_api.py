@@ -8,10 +8,11 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from torch.utils.hooks import RemovableHandle
 
 from ..errors import UnsupportedError
+from ..gradients import phase
 from ..gradients.access import Gradients
 from ..gradients.hooks import GradHook, check_callable
+from ..gradients.param_index import Select
 from ..gradients.probe import Probe
-from ..gradients.selection import Select
 from .probing import probing
 from .training import Training
 
@@ -32,15 +33,15 @@ class EngineApi(DeepSpeedEngine):
         "local" is this rank's unreduced addition, "shard" its part of the reduced one, and "full" all of that.
         """
         training = self._training_for("register_grad_hook()")
-        training.check_available("register_grad_hook()")
+        training.accumulation.require("register_grad_hook()", phase.ADD_HOOK)
         window = training.window
-        params = training.catalog.params if select is None else training.catalog.many(select)
-        slots = {window.slot_of[id(param)]: name for name, param in params.items() if id(param) in window.slot_of}
-        return window.hooks.add(fn, kind, slots)
+        params = training.param_index.params if select is None else training.param_index.many(select)
+        layouts = {window.layout_of[id(param)]: name for name, param in params.items() if id(param) in window.layout_of}
+        return window.hooks.add(fn, kind, layouts)
 
     def register_step_hook(self, fn: Callable[[Any], object]) -> RemovableHandle:
         """Call `fn(engine)` once per update, after the reduction and before clipping."""
-        hooks = self._training_for("register_step_hook()").step_hooks
+        hooks = self._training_for("register_step_hook()").updater.step_hooks
         check_callable(fn)
         handle = RemovableHandle(hooks)
         hooks[handle.id] = fn

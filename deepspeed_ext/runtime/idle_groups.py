@@ -10,14 +10,16 @@ from typing import Any
 
 from deepspeed.runtime.utils import is_optimized_parameter
 
+IdleGroups = dict[int, dict[str, Any]]  # by their position
 
-def find_idle_groups(optimizer: Any) -> dict[int, dict[str, Any]]:
+
+def find_idle_groups(optimizer: Any) -> IdleGroups:
     groups = enumerate(optimizer.param_groups if optimizer is not None else ())
     return {position: group for position, group in groups if not any(map(is_optimized_parameter, group["params"]))}
 
 
 @contextlib.contextmanager
-def hidden(idle: dict[int, dict[str, Any]], optimizer: Any) -> Iterator[None]:
+def hidden(idle: IdleGroups, optimizer: Any) -> Iterator[None]:
     showing = [group for group in optimizer.param_groups if all(group is not other for other in idle.values())]
     if len(showing) == len(optimizer.param_groups):
         yield

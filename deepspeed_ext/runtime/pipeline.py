@@ -8,8 +8,8 @@ from deepspeed.runtime.pipe import dualpipev, schedule
 from deepspeed.runtime.pipe import engine as stock
 
 from ..errors import UnsupportedError
+from ..gradients.param_index import Select
 from ..gradients.probe import Probe
-from ..gradients.selection import Select
 from .engine import Engine
 
 
@@ -18,10 +18,10 @@ def _reduce_tied_grads(self: "PipelineEngine") -> None:
     if self._training is None:
         return stock.PipelineEngine._exec_reduce_tied_grads(self)
     window = self._training.window
-    with window.lend():
+    with window.borrow_grads():
         for weight, group in self.module.get_tied_weights_and_groups():
-            if (slot := window.slot_of.get(id(weight))) is not None and weight.requires_grad:
-                torch.distributed.all_reduce(window.reducer.ledger.local_or_zeros(slot), group=group)
+            if (layout := window.layout_of.get(id(weight))) is not None and weight.requires_grad:
+                torch.distributed.all_reduce(window.reducer.local.for_writing(layout), group=group)
 
 
 class PipelineEngine(stock.PipelineEngine, Engine):

@@ -8,30 +8,27 @@ from typing import Any
 import torch
 from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
-from ..errors import ArgumentError, WindowError
-from ..gradients.calls import agree_on_call, name_arguments
-from ..gradients.probe import Diversion, Probe
-from ..gradients.selection import Named, Select
+from ..comm.calls import agree_on_call, name_arguments
+from ..comm.group import CommGroup
+from ..errors import ArgumentError
+from ..gradients import phase
+from ..gradients.param_index import Named, Select
+from ..gradients.probe import Probe, ProbeReceiver
 from ..gradients.snapshot import preserved
-from ..gradients.storage import full_shape
-from ..reduction.agreement import Agreement
-from ..reduction.channel import Channel
-from ..reduction.slot import Slot
+from ..reduction.layout import ShardLayout
 from .training import Training
+from .zero3.params import full_shape
 
 
 @contextlib.contextmanager
 def probing(training: Training, select: Select, average: bool) -> Iterator[Probe]:
-    engine, stage, wiring = training.engine, training.stage, training.wiring
-    if training.window.in_backward:
-        training.window.check_usable("engine.probe()")
+    model, stage, comm = training.adapter.module, training.stage, training.comm
+    training.window.phases.require("engine.probe()", phase.REDUCE)  # the other ranks cannot be asked now
 
     def prepare() -> tuple[Named, str, None]:
-        if training.diversion is not None:
-            raise WindowError("engine.probe() cannot be called inside another probe.")
-        training.window.check_not_lent("engine.probe()")
-        training.catalog.refresh()
-        selected = {} if select is None else training.catalog.many(select)
+        training.window.phases.require("engine.probe()", phase.PROBE)
+        training.param_index.refresh()
+        selected = {} if select is None else training.param_index.many(select)
         for name, param in selected.items():
             if not param.is_floating_point():
                 raise ArgumentError(f"{name} is of type {param.dtype}, which cannot have a gradient.")
@@ -39,33 +36,28 @@ def probing(training: Training, select: Select, average: bool) -> Iterator[Probe
 
     is_shared = bool(average) and select is not None
     if is_shared or training.fetcher is not None:
-        selected, _ = agree_on_call(wiring.agreement.channel, wiring.call_timeout, "engine.probe", prepare)
+        selected, _ = agree_on_call(comm.rank_sync, comm.call_timeout, "engine.probe", prepare)
     else:
         selected, _, _ = prepare()
 
-    alone = Channel.of(None)
-    slots = []
+    alone = CommGroup.of(None)
+    layouts: list[ShardLayout] = []
     for name, param in selected.items():
-        channel, divisor = (stage.channel_of(param), stage.divisor_of(param)) if is_shared else (alone, 1.0)
+        group, divisor = (stage.group_of(param), stage.divisor_of(param)) if is_shared else (alone, 1.0)
+        gradient: Any = {"name": name, "index": len(layouts), "divisor": divisor, "fixed_accum_dtype": torch.float32}
         if full_shape(param).numel():
-            slots.append(Slot(name, param, full_shape(param), channel, divisor, torch.float32, torch.float32))
+            layouts.append(ShardLayout(param, full_shape(param), group, torch.float32, **gradient))
     if not is_shared:
-        wiring = dataclasses.replace(wiring, agreement=Agreement.of(alone), paced=False)
+        comm = dataclasses.replace(comm, group=alone, paced=False)
 
     with contextlib.ExitStack() as undo:
-        undo.enter_context(preserved(engine.module, wiring.device))
+        undo.enter_context(preserved(model, comm.device))
         undo.callback(get_cuda_rng_tracker().set_states, get_cuda_rng_tracker().get_states())
-        _restore_on_exit(undo, engine, "_is_gradient_accumulation_boundary", "require_backward_grad_sync")
-        _restore_on_exit(undo, engine.optimizer, "_is_gradient_accumulation_boundary")
-        _restore_on_exit(undo, training, "diversion")
+        undo.enter_context(training.adapter.keeping_boundary())
         if training.fetcher is not None:
             undo.enter_context(training.fetcher.aside())
-        training.diversion = Diversion(selected, slots, training.catalog, wiring, training.window)
-        undo.enter_context(training.diversion.active(engine.module))
-        yield training.diversion.probe
-
-
-def _restore_on_exit(undo: contextlib.ExitStack, owner: Any, *names: str) -> None:
-    for name in names:
-        if hasattr(owner, name):
-            undo.callback(setattr, owner, name, getattr(owner, name))
+        receiver = ProbeReceiver(selected, layouts, training.param_index, comm, training.window)
+        training.receivers.append(receiver)
+        undo.callback(training.receivers.remove, receiver)
+        undo.enter_context(receiver.active(model))
+        yield receiver.probe

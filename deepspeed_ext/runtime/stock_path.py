@@ -1,16 +1,14 @@
 """DeepSpeed features that move gradients their own way. With one of them on, the engine is DeepSpeed's."""
 
-from typing import Any
-
 import torch
 
-from .optimizers import SUBCLASS_OF
+from .adapter import EngineAdapter
+from .stages import STAGE_OF_WRAPPER
 
 
-def feature_with_own_path(engine: Any) -> str | None:
-    zero, stage = engine._config.zero_config, engine.zero_optimization_stage()
-    optimizer = engine.optimizer
-    is_wrapped = engine.basic_optimizer is not None and optimizer is not engine.basic_optimizer
+def feature_with_own_path(adapter: EngineAdapter) -> str | None:
+    engine, optimizer, stage = adapter.engine, adapter.optimizer, adapter.zero_stage
+    zero = engine._config.zero_config
     offloads = [getattr(offload, "device", None) for offload in (zero.offload_optimizer, zero.offload_param)]
     master_dtype = getattr(optimizer, "master_weights_and_grads_dtype", torch.float32)
     features = {
@@ -27,6 +25,6 @@ def feature_with_own_path(engine: Any) -> str | None:
         "offloaded 16-bit master gradients with fp32 accumulation": (
             engine.zero_use_cpu_optimizer() and master_dtype != torch.float32 == engine.get_data_types()[1]
         ),
-        type(optimizer).__name__: is_wrapped and type(optimizer) not in SUBCLASS_OF,
+        type(optimizer).__name__: adapter.is_wrapped and type(optimizer) not in STAGE_OF_WRAPPER,
     }
     return next((name for name, is_on in features.items() if is_on), None)

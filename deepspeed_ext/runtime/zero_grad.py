@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..patching import Patches
+
 
 class _Redirect:
     def __init__(self, owner: Any, rule: Callable[[], None]) -> None:
@@ -19,12 +21,5 @@ class _Redirect:
         return functools.partial, (type(owner).zero_grad, owner)
 
 
-def redirect_zero_grad(owner: Any, rule: Callable[[], None]) -> Callable[[], None]:
-    """Returns the function that undoes it."""
-    redirect = vars(owner)["zero_grad"] = _Redirect(owner, rule)
-
-    def undo() -> None:
-        if vars(owner).get("zero_grad") is redirect:  # a later engine may have taken over
-            del vars(owner)["zero_grad"]
-
-    return undo
+def redirect_zero_grad(owner: Any, rule: Callable[[], None], patches: Patches) -> None:
+    patches.set(owner, "zero_grad", _Redirect(owner, rule))

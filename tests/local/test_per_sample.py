@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from deepspeed_ext.gradients.selection import Catalog
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,7 +17,6 @@ from deepspeed_ext.errors import ArgumentError, UnsupportedError, WindowError
 from deepspeed_ext.gradients.per_sample import products, taps
 from deepspeed_ext.gradients.per_sample.capture import Capture
 from deepspeed_ext.gradients.per_sample.results import Findings, Samples
-from deepspeed_ext.gradients.selection import Catalog
 
 B = 4
 

@@ -131,7 +131,7 @@ def test_a_coalesced_block_and_one_step_is_one_update(stage, gas):
             for number in range(3 * update, 3 * update + 3):
                 engine.backward(engine(batch(number)))
                 twin.backward(number)
-            assert engine._training.window.unsynced
+            assert engine._training.window.contents.name == "UNREDUCED"
         engine.step()
         twin.step()
     assert engine.global_steps == 2
@@ -217,7 +217,7 @@ def test_gradients_cleared_by_hand_in_mid_window_are_not_lost_in_silence(stage):
 @pytest.mark.parametrize("setup", [Setup(0, gas=2), Setup(0, gas=2, sync="backward"), Setup(1, gas=2)], ids=str)
 def test_a_submodules_zero_grad_in_mid_window_warns(setup, set_to_none, monkeypatch):
     engine, warnings = setup.engine(), []
-    monkeypatch.setattr("deepspeed_ext.gradients.exposure.warn", warnings.append)
+    monkeypatch.setattr("deepspeed_ext.gradients.param_grad_view.warn", warnings.append)
     micro_step(engine, 0)
     engine.module.blocks[0].zero_grad(set_to_none)
     micro_step(engine, 1)

@@ -118,10 +118,13 @@ def test_an_unused_parameter_holds_no_bucket_back(stage):
         return model
 
     engine, held = Setup(stage, bucket=200).engine(make_model), []
-    slots = engine._training.window.slots
+    window = engine._training.window
+    local = window.reducer.local
     for layer in engine.module:
         layer.weight.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(slot.param.grad is not None or slot.local is not None for slot in slots))
+            lambda _: held.append(
+                sum(each.param.grad is not None or local.get(each) is not None for each in window.layouts)
+            )
         )
     engine.backward(engine(batch(0).randn(2, 10)).sum())
     assert len(held) == 12 and max(held) == 2

@@ -45,7 +45,7 @@ class WithEmpties(nn.Module):
 def test_they_train_keep_their_shapes_and_have_gradients(setup, zero_init, shared_path):
     setup = setup.but(gas=2, clip=0.5)
     engine, twin = setup.engine(WithEmpties, zero_init=zero_init), setup.twin(WithEmpties)
-    assert not {slot.name for slot in engine._training.window.slots} & set(SHAPES)
+    assert not {layout.name for layout in engine._training.window.layouts} & set(SHAPES)
     for number in range(4):
         assert {name: engine.module.get_parameter(name).shape for name in SHAPES} == SHAPES
         engine.backward(engine(batch(number)))

@@ -218,7 +218,7 @@ def test_masking_embedding_rows_under_trainer_and_resuming(setup, shared_path):
     trainer_for(2).train()
     (trainer := trainer_for(3)).train(resume_from_checkpoint=True)
     engine = engine_of(trainer.model)
-    assert calls == [0, 1, 2] and not engine._training.step_hooks
+    assert calls == [0, 1, 2] and not engine._training.updater.step_hooks
     twin = trained_twin(setup, 3, edit=lambda twin: twin.params[EMBEDDING].grad[:20].zero_(), make_optimizer=plain_sgd)
     twin.assert_weights(engine)
     assert_identical(weights(engine)[EMBEDDING][:20], seeded(llama).get_parameter(EMBEDDING)[:20].to(DEVICE))

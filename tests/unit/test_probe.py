@@ -212,7 +212,7 @@ def test_wrong_uses_are_named():
         for call, message in [
             (probe.grads.norms, "no backward pass has run in this probe"),
             (engine.grads.norms, "inside a probe"),
-            (engine.probe().__enter__, "inside another probe"),
+            (engine.probe().__enter__, "inside a probe"),
         ]:
             with pytest.raises(DeepSpeedExtError, match=message):
                 call()

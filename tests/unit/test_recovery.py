@@ -3,13 +3,9 @@
 import contextlib
 
 import pytest
-import torch
-import torch.distributed as dist
-from harness import DEVICE, EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
+from harness import EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.reduction.agreement import Agreement
-from deepspeed_ext.reduction.channel import Channel
 
 
 class Failure(Exception):
@@ -86,15 +82,3 @@ def test_discard_in_the_loop_and_in_a_step_hook(stage):
         train(engine, 1, start=80)
     assert not engine.was_step_applied()
     setup.twin().train(2).assert_weights(train(engine, 2))
-
-
-def test_nothing_goes_on_once_a_rank_has_missed_a_collective():
-    channel = Channel.of(dist.new_group())
-    agreement, flat = Agreement.of(channel), torch.ones(channel.size, device=DEVICE)
-    agreement.meet("begin")
-    channel.all_reduce(flat)()
-    wait = channel.all_reduce(flat) if rank() == 0 else None
-    for go_on in (agreement.meet, agreement.insist):
-        with pytest.raises(DeepSpeedExtError, match=r"out of step \(2 on rank 0; 1 on rank.*Restart"):
-            go_on("discard the window")
-    (wait or channel.all_reduce(flat))()

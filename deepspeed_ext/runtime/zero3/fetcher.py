@@ -2,8 +2,8 @@
 
 Note [Same path]
 A gather needs every rank, so ranks must run the modules that have something to gather in the same order. Each such
-use goes on the agreement's trail, and each gather follows a meeting, which compares the trails. All that is decided
-here depends only on the trail, so ranks with equal trails gather and release alike.
+use goes into the log that the ranks compare before they gather. All that is decided here depends only on that log, so
+ranks with equal logs gather and release alike.
 
 Note [Release in backward]
 Autograd runs, of the nodes that are ready, the one created last. So when backward reaches the output of a call,
@@ -20,17 +20,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...gradients.window import after_this_backward, inside_autograd
-from ...reduction.agreement import Agreement
+from ..._torch import after_this_backward, graph_task, inside_autograd
+from ...comm.context import CommContext
+from ...comm.ops import Kind, Op
+from ...gradients.window import Window
+from ...patching import replaced
+from .gatherer import ParamGatherer
 from .params import AVAILABLE, is_gathered_by_user
-from .pool import Pool
 from .trace import Trace, Use
-
-_ADVICE = (
-    "Under ZeRO-3 all ranks must gather the same modules in the same order. Mark the module that chooses between them "
-    "as a leaf, so that it is gathered whole: call deepspeed.utils.set_z3_leaf_modules(model, [TheModuleClass]) "
-    'before initialize, or list its name under "zero_optimization": {"leaf_module": {"names": [...]}}.'
-)
 
 
 class Limits(NamedTuple):
@@ -47,6 +44,12 @@ class Unit(NamedTuple):
     label: str
     params: list[Any]
     is_root: bool
+    forward: Op
+    backward: Op
+
+    @classmethod
+    def of(cls, label: str, params: list[Any], is_root: bool) -> "Unit":
+        return cls(label, params, is_root, Op(Kind.RUN, label), Op(Kind.RUN_BACKWARD, label))
 
 
 @dataclass(eq=False)
@@ -60,9 +63,13 @@ class Call:
 
 
 class Fetcher:
-    def __init__(self, pool: Pool, agreement: Agreement, limits: Limits) -> None:
-        self.pool, self._agreement, self._limits = pool, agreement, limits
-        self.before_gradients: Callable[[int], None] = lambda numel: None
+    """Owns the count of each parameter's users. `window` gives the one that receives the gradients now."""
+
+    def __init__(
+        self, gatherer: ParamGatherer, comm: CommContext, limits: Limits, window: Callable[[], Window]
+    ) -> None:
+        self.gatherer, self._rank_sync, self._limits = gatherer, comm.rank_sync, limits
+        self._window = window
         self.calls: list[Call] = []  # the forward passes under way, outermost first
         self._trace, self._other_trace = Trace(), Trace()  # training's and the probes'
         self._clock = itertools.count()
@@ -70,8 +77,9 @@ class Fetcher:
         self._in_backward: dict[int, list[Call]] = {}  # by autograd's graph task
         self._pinned: dict[int, Any] = {}
         self._recomputed: list[Any] = []
-        self._recomputing = self._is_probing = False
-        self._mismatches = agreement.mismatches
+        self._recomputing = False  # since backward last reached a module
+        self._kept_for_probe: list[Any] | None = None
+        self._mismatches = self._rank_sync.mismatches
 
     def begin_forward(self, unit: Unit, params: list[Any]) -> None:
         if inside_autograd():
@@ -81,13 +89,13 @@ class Fetcher:
         call = Call(unit, [], next(self._clock))
         self.calls.append(call)
         if params:
-            self._acquire(f"run {unit.label}", params)
+            self._acquire(unit.forward, params)
             call.params += params
 
     def reach_for(self, param: Any, name: str) -> None:
         """The running module reads a parameter of another."""
         if not self._users[param.ds_id] or param.ds_status is not AVAILABLE:
-            self._acquire(f"read {name!r} in {self.calls[-1].unit.label}", [param])
+            self._acquire(Op(Kind.READ_PARAM, name, self.calls[-1].unit.label), [param])
             self.calls[-1].params.append(param)
 
     def end_forward(self) -> None:
@@ -95,18 +103,18 @@ class Fetcher:
         call.end = next(self._clock)
         if inside_autograd():
             # A checkpoint keeps a frozen weight itself rather than its data, and compares shapes when it is through.
-            frozen = [param for param in call.params if not param.requires_grad or self._is_probing]
+            frozen = [param for param in call.params if not param.requires_grad or self._kept_for_probe is not None]
             self._hold(frozen)
             self._recomputed += frozen
         self._release(call.params)
         if not self.calls and not inside_autograd():
-            self.pool.await_all()
+            self.gatherer.await_all()
 
     def begin_backward(self, call: Call) -> None:
-        task = torch._C._current_graph_task_id()
+        task = graph_task()
         if task not in self._in_backward:
             if not self._in_backward:
-                self.restore_residents()
+                self.restore_persistent()
             self._in_backward[task] = []
             after_this_backward(lambda: self._end_task(task))
         running = self._in_backward[task]
@@ -117,8 +125,8 @@ class Fetcher:
             self._release(running.pop().params)
         if not call.params:
             return
-        self.before_gradients(sum(param.ds_numel for param in call.params if param.requires_grad))
-        self._acquire(f"run the backward of {call.unit.label}", call.params)
+        self._window().pace(sum(param.ds_numel for param in call.params if param.requires_grad))
+        self._acquire(call.unit.backward, call.params)
         running.append(call)
         if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
             self.pin(call.params)
@@ -133,46 +141,43 @@ class Fetcher:
         pinned, self._pinned = self._pinned, {}
         self._release(list(pinned.values()))
 
-    def restore_residents(self) -> None:
-        """Leaving a `GatheredParameters` block, or loading a checkpoint, partitions residents too."""
-        if missing := self.pool.missing_residents():
-            self._gather("gather the small parameters", missing)
-            self.pool.await_arrival(missing)
+    def restore_persistent(self) -> None:
+        """Leaving a `GatheredParameters` block, or loading a checkpoint, partitions persistent parameters too."""
+        if missing := self.gatherer.missing_persistent():
+            self._gather(missing)
+            self.gatherer.await_arrival(missing)
 
     def release_all(self) -> None:
-        """Partition everything but the residents."""
+        """Partition everything but the persistent parameters."""
         for state in (self._users, self._in_backward, self._pinned, self._recomputed):
             state.clear()
-        self.pool.await_all()
-        for param in self.pool.params:
+        self.gatherer.await_all()
+        for param in self.gatherer.params:
             if param.ds_status is AVAILABLE and param.ds_numel and not param.ds_persist:
-                self.pool.evict(param)
-        self.pool.live.clear()
-        self.pool.live_numel = 0
+                self.gatherer.evict(param)
+        self.gatherer.live.clear()
+        self.gatherer.live_numel = 0
 
     def forget(self) -> None:
         """After a failure, which ranks may have met at different points."""
         self.calls.clear()
         self.release_all()
         self._trace, self._other_trace = Trace(), Trace()
-        self._mismatches = self._agreement.mismatches
+        self._mismatches = self._rank_sync.mismatches
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For a probe: it gets a trace of its own, and what it gathers in `GatheredParameters` lasts until backward."""
         self._trace, self._other_trace = self._other_trace, self._trace
         pinned, self._pinned = self._pinned, {}
-        partitions = [(param, param.partition) for param in self.pool.params]
-        kept: list[Any] = []
-        for param, partition in partitions:
-            param.partition = self._partition_later(param, partition, kept)
-        self._is_probing = True
+        kept = self._kept_for_probe = []
         try:
-            yield
+            with contextlib.ExitStack() as undo:
+                for param in self.gatherer.params:
+                    undo.enter_context(replaced(param, partition=self._partition_later(param, param.partition, kept)))
+                yield
         finally:
-            self._is_probing = False
-            for param, partition in partitions:
-                param.partition = partition
+            self._kept_for_probe = None
             for task in list(self._in_backward):  # left by a backward that raised
                 self._end_task(task)
             self._unpin_all()
@@ -195,12 +200,12 @@ class Fetcher:
         return partition_but_keep
 
     def _begin_pass(self) -> None:
-        if self._mismatches != self._agreement.mismatches:
+        if self._mismatches != self._rank_sync.mismatches:
             self.forget()
         for task in list(self._in_backward):  # left by a backward that raised
             self._end_task(task)
         self._trace.restart()
-        self.restore_residents()
+        self.restore_persistent()
 
     def _note_recomputation(self) -> None:
         if not self._recomputing:
@@ -217,25 +222,25 @@ class Fetcher:
         if not self._in_backward:
             self._recomputing = False
             self._release_recomputed()
-            self.pool.await_all()
+            self.gatherer.await_all()
 
-    def _acquire(self, action: str, params: list[Any]) -> None:
-        self._agreement.note(action, _ADVICE)  # see Note [Same path]
+    def _acquire(self, op: Op, params: list[Any]) -> None:
+        self._rank_sync.log(op)  # see Note [Same path]
         was_on_track = self._trace.on_track
-        self._trace.visit(Use(action, params))
+        self._trace.visit(Use(op, params))
         self._hold(params)
         if was_on_track and not self._trace.on_track:
             self._evict_unused()
-        limits, pool = self._limits, self.pool
-        wanted = itertools.chain(params, self._trace.to_prefetch(limits.prefetch, limits.live - pool.live_numel))
-        if missing := {param.ds_id: param for param in wanted if pool.is_missing(param)}:
-            self._gather(action, list(missing.values()))
-        pool.await_arrival(params)
+        limits, gatherer = self._limits, self.gatherer
+        wanted = itertools.chain(params, self._trace.to_prefetch(limits.prefetch, limits.live - gatherer.live_numel))
+        if missing := {param.ds_id: param for param in wanted if gatherer.is_missing(param)}:
+            self._gather(list(missing.values()))
+        gatherer.await_arrival(params)
 
-    def _gather(self, action: str, params: list[Any]) -> None:
-        checksum = hash(tuple(param.ds_id - self.pool.params[0].ds_id for param in params)) % 10**8
-        self._agreement.meet(f"{action} and gather {len(params)} parameters (checksum {checksum})")
-        self.pool.request(params)
+    def _gather(self, params: list[Any]) -> None:
+        checksum = hash(tuple(param.ds_id - self.gatherer.params[0].ds_id for param in params)) % 10**8
+        self._rank_sync.check(Op(Kind.GATHER, len(params), checksum))
+        self.gatherer.request(params)
 
     def _hold(self, params: list[Any]) -> None:
         for param in params:
@@ -245,11 +250,11 @@ class Fetcher:
         users, limits = self._users, self._limits
         for param in params:
             users[param.ds_id] = max(users[param.ds_id] - 1, 0)
-            within = limits.reuse_distance if self.pool.live_numel <= limits.live else 0
+            within = limits.reuse_distance if self.gatherer.live_numel <= limits.live else 0
             if not users[param.ds_id] and not param.ds_persist and not self._trace.is_needed_soon(param, within):
-                self.pool.evict(param)
+                self.gatherer.evict(param)
 
     def _evict_unused(self) -> None:
-        for param in list(self.pool.live.values()):
+        for param in list(self.gatherer.live.values()):
             if not self._users[param.ds_id]:
-                self.pool.evict(param)
+                self.gatherer.evict(param)

@@ -3,6 +3,7 @@
 The hooks are closures, because `copy.deepcopy` of a module would copy whatever a bound method belongs to.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +13,12 @@ from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from ...gradients.window import inside_autograd
-from ..outputs import leaves_of
+from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform
+from ...gradients.outputs import leaves_of
+from ...patching import Patches
 from .fetcher import Fetcher, Unit
+from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
-from .pool import is_resident
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _USE_THEIR_INPUT_ONCE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.GELU, nn.ReLU, nn.SiLU)
@@ -50,22 +52,20 @@ class _WatchedParameters(ZeROOrderedDict):
 
 
 def _is_fetched(param: Any) -> bool:
-    return hasattr(param, "ds_id") and not is_resident(param)
+    return hasattr(param, "ds_id") and not is_persistent(param)
 
 
 def attach(model: nn.Module, fetcher: Fetcher) -> list[Any]:
     """Returns the hooks' handles."""
-    for name, module in model.named_modules():
-        _watch_parameters(name, module, fetcher)
     handles = []
     for name, module, caller in _hooked_modules("", model, "", set()):
         own = list(module.parameters(recurse=z3_leaf_module(module)))
         externals = getattr(module, "_external_params", {})
         if module is model or any(map(_is_fetched, [*module.parameters(), *externals.values()])):
             label = f"module {name!r} (inside {caller})" if name else "the model"
-            handles += _attach_unit(module, Unit(label, list(filter(_is_fetched, own)), module is model), fetcher)
-        if residents := [param for param in own if hasattr(param, "ds_id") and is_resident(param)]:
-            handles.append(_attach_resident_check(module, residents, fetcher))
+            handles += _attach_unit(module, Unit.of(label, list(filter(_is_fetched, own)), module is model), fetcher)
+        if persistent := [param for param in own if hasattr(param, "ds_id") and is_persistent(param)]:
+            handles.append(_attach_persistence_check(module, persistent, fetcher))
         if type(module) not in _USE_THEIR_INPUT_ONCE:
             handles.append(module.register_forward_pre_hook(_separate_inputs))
     return handles
@@ -98,30 +98,42 @@ def _hooked_modules(name: str, module: nn.Module, caller: str, seen: set[int]) -
             yield from _hooked_modules(f"{name}.{key}" if name else key, child, caller, seen)
 
 
-def _watch_parameters(name: str, module: nn.Module, fetcher: Fetcher) -> None:
-    params = dict(module._parameters.items())
+def watch_parameters(model: nn.Module, fetcher: Fetcher, patches: Patches) -> None:
+    for name, module in model.named_modules():
+        stock = getattr(module, PARAMETER_TABLE)
+        patches.set(module, PARAMETER_TABLE, table := _watched_table(name, module, dict(stock.items()), fetcher))
+        patches.on_undo(functools.partial(_copy_table, table, stock))
+
+
+def _copy_table(source: dict[str, Any], target: dict[str, Any]) -> None:
+    """The program may have added or replaced parameters since."""
+    target.clear()
+    target.update(source.items())
+
+
+def _watched_table(name: str, module: nn.Module, params: dict[str, Any], fetcher: Fetcher) -> dict[str, Any]:
     fetched = {id(param) for param in params.values() if _is_fetched(param)}
     if not fetched:
-        module._parameters = params
-        return
+        return params
 
     def on_read(key: str, param: Any) -> None:
         if fetcher.calls and id(param) in fetched:
             fetcher.reach_for(param, f"{name}.{key}" if name else key)
 
-    watched = module._parameters = _WatchedParameters(module, params)
+    watched = _WatchedParameters(module, params)
     watched.on_read = on_read
+    return watched
 
 
-def _attach_resident_check(module: nn.Module, residents: list[Any], fetcher: Fetcher) -> Any:
-    """For when the program calls a submodule directly, after something has partitioned the residents."""
+def _attach_persistence_check(module: nn.Module, persistent: list[Any], fetcher: Fetcher) -> Any:
+    """For when the program calls a submodule directly, after something has partitioned the persistent parameters."""
 
     def check(module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        for param in residents:
+        for param in persistent:
             if param.ds_status is NOT_AVAILABLE:
-                fetcher.restore_residents()
+                fetcher.restore_persistent()
 
     return module.register_forward_pre_hook(check, prepend=True)
 
@@ -144,7 +156,7 @@ def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
                 return None
             if _may_hide_backward(output, call.params):
                 fetcher.pin(call.params)
-            if torch._C._are_functorch_transforms_active():
+            if inside_func_transform():
                 return None
             return apply_to_tensors_only(lambda tensor: _announce(tensor, lambda: fetcher.begin_backward(call)), output)
         finally:
@@ -160,7 +172,7 @@ def _may_hide_backward(output: Any, params: list[Any]) -> bool:
     """Whether backward may come without warning: through an object, or a result that the module has put elsewhere."""
     if not torch.is_grad_enabled() or (output is None and inside_autograd()):  # a recomputation stops early
         return False
-    if torch._C._are_functorch_transforms_active():
+    if inside_func_transform():
         return True
     leaves = list(leaves_of(output))
     if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves):

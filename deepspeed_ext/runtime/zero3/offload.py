@@ -1,51 +1,24 @@
 """DeepSpeed's manager of ZeRO-3 parameters, with our fetcher behind it."""
 
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-from ...reduction.reducer import Wiring
+from ...comm.context import CommContext
+from ...gradients.window import Window
+from ...patching import Patches
+from ..adapter import EngineAdapter, live_engines
+from ..compat import check_instance
 from . import module_hooks
 from .fetcher import Fetcher, Limits
-from .linear import spare_residents
-from .pool import Pool
-
-_managers: "weakref.WeakKeyDictionary[ParameterOffload, None]" = weakref.WeakKeyDictionary()  # oldest first
+from .gatherer import ParamGatherer
+from .linear import spare_persistent
 
 
 class ParameterOffload(DeepSpeedZeRoOffload):
     fetcher: Fetcher
-
-    @classmethod
-    def adopt(cls, stock: Any, wiring: Wiring) -> "ParameterOffload":
-        stock.__class__ = cls
-        for manager in [stock, *_managers]:  # an earlier engine may have wrapped the same model
-            if manager.module is stock.module:
-                manager._remove_module_hooks()
-        _managers[stock] = None
-        pool = Pool([param for param in stock.module.parameters() if hasattr(param, "ds_id")], wiring)
-        limits = Limits(
-            stock._prefetch_bucket_sz, stock._max_reuse_distance_in_numel, stock._max_available_parameters_in_numel
-        )
-        stock.fetcher = Fetcher(pool, wiring.agreement, limits)
-        stock.forward_hooks, stock.backward_hooks = [], []
-        stock._register_deepspeed_module(stock.module)
-        for param in pool.params:
-            param.ds_call_timeout = wiring.call_timeout
-        spare_residents(pool.residents)
-        pool.request([param for param in pool.missing_residents() if param.ds_numel == 0])
-        return stock
-
-    def destroy(self) -> None:
-        super().destroy()
-        peers = [manager for manager in _managers if manager.module is self.module]
-        _managers.pop(self, None)
-        if len(peers) > 1 and peers[-1] is self:  # the engine that this one took the model from gets it back
-            self.fetcher.release_all()
-            peers[-2].fetcher.release_all()
-            peers[-2]._register_deepspeed_module(self.module)
 
     def _register_deepspeed_module(self, module: torch.nn.Module, count: Any = None) -> None:
         """Generation helpers take the hooks off, and call this to get them back."""
@@ -55,9 +28,49 @@ class ParameterOffload(DeepSpeedZeRoOffload):
 
     def partition_all_parameters(self) -> None:
         self.fetcher.release_all()
-        for param in self.fetcher.pool.residents:
+        for param in self.fetcher.gatherer.persistent:
             if param.ds_numel:
                 param.partition()
 
     def release_backward_leftovers(self) -> None:
         """The fetcher has released what it can."""
+
+
+def take_over_parameters(
+    adapter: EngineAdapter, comm: CommContext, window: Callable[[], Window], patches: Patches
+) -> Fetcher | None:
+    if (offload := adapter.parameter_offload) is None:
+        return None
+    check_instance(offload)
+    model = offload.module
+    for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
+        manager._remove_module_hooks()
+    gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm)
+    limits = Limits(
+        offload._prefetch_bucket_sz, offload._max_reuse_distance_in_numel, offload._max_available_parameters_in_numel
+    )
+    fetcher = Fetcher(gatherer, comm, limits, window)
+    patches.set(offload, "__class__", ParameterOffload)
+    patches.set(offload, "fetcher", fetcher)
+    offload.forward_hooks, offload.backward_hooks = [], []
+    offload._register_deepspeed_module(model)
+    module_hooks.watch_parameters(model, fetcher, patches)
+    for param in gatherer.params:
+        patches.set(param, "zero_call_timeout", comm.call_timeout)
+    spare_persistent(gatherer.persistent, patches)
+    gatherer.request([param for param in gatherer.missing_persistent() if param.ds_numel == 0])
+    patches.on_undo(lambda: _hand_back(model, fetcher))
+    return fetcher
+
+
+def _managers_of(model: torch.nn.Module) -> list[ParameterOffload]:
+    managers = (adapter.parameter_offload for adapter in live_engines())
+    return [manager for manager in managers if isinstance(manager, ParameterOffload) and manager.module is model]
+
+
+def _hand_back(model: torch.nn.Module, fetcher: Fetcher) -> None:
+    """The latest engine that is left on the model has it now."""
+    for manager in _managers_of(model)[-1:]:
+        fetcher.release_all()
+        manager.fetcher.release_all()
+        manager._register_deepspeed_module(model)

@@ -7,15 +7,28 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
 
+from ..._torch import after_this_backward, version_of
+from ...comm.calls import agree_on_call
+from ...comm.group import CommGroup
+from ...comm.rank_sync import RankSync
 from ...errors import ArgumentError
-from ...gradients.calls import agree_on_call
-from ...gradients.storage import full_shape
-from ...gradients.window import after_this_backward
-from ...reduction.channel import Channel
-
-__all__ = ["full_param", "full_shape"]
 
 AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
+
+
+def full_shape(param: torch.Tensor) -> torch.Size:
+    """A parameter's true shape, also while ZeRO-3 has it partitioned. No communication."""
+    if not isinstance(param, torch.Tensor):
+        raise ArgumentError(f"full_shape() takes a parameter, not a {type(param).__name__}.")
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+def has_partition(param: Any) -> bool:
+    return hasattr(param, "ds_id") and param.ds_numel > 0
+
+
+def partition_version(param: Any) -> int:
+    return version_of(param.ds_tensor)
 
 
 def is_partitioned(param: Any) -> bool:
@@ -33,6 +46,7 @@ def made_whole(params: Sequence[Any]) -> Iterator[None]:
     missing = [param for param in params if is_partitioned(param)]
     if missing:
         missing[0].all_gather(param_list=missing)
+        CommGroup.of(missing[0].ds_process_group).count_collective()
     try:
         yield
     finally:
@@ -51,9 +65,9 @@ def full_param(param: torch.Tensor) -> torch.Tensor:
     if not hasattr(param, "ds_id"):
         return param
     if is_partitioned(param):
-        channel, timeout = Channel.of(zero.ds_process_group), getattr(param, "ds_call_timeout", None)
+        group, timeout = CommGroup.of(zero.ds_process_group), getattr(param, "zero_call_timeout", None)
         described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
-        agree_on_call(channel, timeout, "full_param", lambda: (None, described, None))
+        agree_on_call(RankSync.of(group), timeout, "full_param", lambda: (None, described, None))
     with made_whole([param]):
         whole = param.clone()
     if whole.grad_fn is not None:

@@ -5,11 +5,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...comm.ops import Op
+
 _LONGEST = 1 << 17  # a program that only ever calls submodules never restarts the trace
 
 
 class Use(NamedTuple):
-    action: str
+    op: Op
     params: list[Any]
 
 
@@ -34,7 +36,7 @@ class Trace:
         self._seen.append(use)
         if self.on_track:
             expected = self._uses[position] if position < len(self._uses) else None
-            self.on_track = expected is not None and expected.action == use.action
+            self.on_track = expected is not None and expected.op.digest == use.op.digest
 
     def to_prefetch(self, numel: int, room: int) -> Iterator[Any]:
         """Top the look-ahead up to `numel` elements once half is used, so that gathers are few and large."""

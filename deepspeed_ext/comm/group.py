@@ -1,19 +1,18 @@
 """The collectives on one process group: plain sends on gloo, the backend's own elsewhere."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 import torch.distributed as dist
 
-from .hosts import connect_hosts
+from .hosts import Hosts
+from .world import one_per_world
 
 Wait = Callable[[], None]
 P = ParamSpec("P")
-
-MEETING_TAG = 0
-_DATA_TAGS = 1 << 20
 
 
 def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
@@ -24,11 +23,13 @@ def _all_gather(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
-def _counted(start: Callable[Concatenate["Channel", P], Wait]) -> Callable[Concatenate["Channel", P], Wait]:
+def _collective(start: Callable[Concatenate["CommGroup", P], Wait]) -> Callable[Concatenate["CommGroup", P], Wait]:
     @functools.wraps(start)
-    def counting(channel: "Channel", /, *args: P.args, **kwargs: P.kwargs) -> Wait:
-        wait = start(channel, *args, **kwargs)
-        channel.started += 1
+    def counting(group: "CommGroup", /, *args: P.args, **kwargs: P.kwargs) -> Wait:
+        if group.size == 1:
+            return _waiter([])
+        wait = start(group, *args, **kwargs)
+        group.count_collective()
         return wait
 
     return counting
@@ -42,39 +43,41 @@ class Run(NamedTuple):
     stop: int
 
 
-class Channel:
-    """Where `runs` is None, the flat tensor is `size` equal rows and rank r owns row r."""
+class CommGroup:
+    """Starts all our collectives on one process group, and owns their count, which the ranks compare.
+
+    They work in place on a flat tensor. Where `runs` is None, that is `size` equal rows and rank r owns row r.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        """With no group, the channel holds this rank alone."""
-        self.group = group
+        self._group = None if group is None else weakref.ref(group)
         self.ranks: list[int] = [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
         self.size = len(self.ranks)
         self.rank = self.ranks.index(dist.get_rank())
+        self.hosts = Hosts.of(self.ranks)
         # gloo's tensor collectives take 3 to 4 times as long as its sends.
         self.prefers_sends = group is not None and "cpu:gloo" in dist.get_backend_config(group)
-        self.started = 0  # collectives
+        self.started = 0
 
     @staticmethod
-    @functools.cache
-    def of(group: dist.ProcessGroup | None) -> "Channel":
-        """One per group, because exchanges are told apart by their number."""
-        return Channel(group)
+    def of(group: dist.ProcessGroup | None) -> "CommGroup":
+        """With no group, it holds this rank alone."""
+        return one_per_world((CommGroup, group and weakref.ref(group)), lambda: CommGroup(group))
 
-    @functools.cached_property
-    def hosts(self) -> dist.ProcessGroup:
-        """The first use connects, so all ranks must come to it."""
-        assert self.group is not None
-        return connect_hosts(self.group)
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return None if self._group is None else self._group()
 
     def uses_sends(self, tensor: torch.Tensor) -> bool:
         return self.prefers_sends and tensor.is_cpu
 
-    @_counted
+    def count_collective(self) -> None:
+        """Also for one that DeepSpeed has started on our behalf."""
+        self.started += 1
+
+    @_collective
     def reduce(self, flat: torch.Tensor, runs: Sequence[Run] | None, scratch: Callable[[int], torch.Tensor]) -> Wait:
         """Start summing each run into its owner's copy. `scratch(numel)` lends memory until the wait."""
-        if self.size == 1:
-            return _waiter([])
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
@@ -83,28 +86,31 @@ class Channel:
             [dist.reduce(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
-    @_counted
-    def share(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
+    @_collective
+    def all_gather(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
         """Start copying each run from its owner to the others, or at least to rank `only_to` of the group."""
-        if self.size == 1:
-            return _waiter([])
         if self.uses_sends(flat):
-            return self._share_by_sends(flat, runs or self._rows(flat), only_to)
+            return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
             return _waiter([_all_gather(flat, self.own_row(flat), group=self.group, async_op=True)])
         return _waiter(
             [dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
-    @_counted
+    @_collective
     def all_reduce(self, flat: torch.Tensor) -> Wait:
-        return _waiter([] if self.size == 1 else [dist.all_reduce(flat, group=self.group, async_op=True)])
+        return _waiter([dist.all_reduce(flat, group=self.group, async_op=True)])
+
+    def all_to_all(self, send: list[torch.Tensor], receive: list[torch.Tensor]) -> Wait:
+        """Start sending rank r `send[r]`, and filling `receive[r]` from it. They are 1-D, of one dtype and any size."""
+        receive[self.rank].copy_(send[self.rank])
+        return self._exchange(send, receive)
 
     def stack(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's `tensor`, along a new first dimension."""
         stacked = tensor.new_zeros(self.size, *tensor.shape)
         stacked[self.rank] = tensor
-        self.share(stacked.view(-1), None)()
+        self.all_gather(stacked.view(-1), None)()
         return stacked
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -126,24 +132,34 @@ class Channel:
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
-    def _next_tag(self) -> int:
-        return MEETING_TAG + 1 + self.started % _DATA_TAGS
+    @_collective
+    def _exchange(self, send: list[torch.Tensor], receive: list[torch.Tensor]) -> Wait:
+        if send[0].is_cpu:  # as offloaded tensors are, beside any backend
+            hosts, tag = self.hosts, self.hosts.next_tag()
+            works = [hosts.receive(receive[peer], peer, tag) for peer in self._peers() if receive[peer].numel()]
+            return _waiter(works + [hosts.send(send[peer], peer, tag) for peer in self._peers() if send[peer].numel()])
+        # gloo takes only the form with one tensor each way.
+        sent, received = ([part[:0] if r == self.rank else part for r, part in enumerate(x)] for x in (send, receive))
+        sizes = [part.numel() for part in received]
+        inbox = sent[0].new_empty(sum(sizes))
+        work: Any = dist.all_to_all_single(inbox, torch.cat(sent), sizes, list(map(len, sent)), self.group, True)
 
-    def _send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return dist.isend(tensor, group=self.hosts, group_dst=peer, tag=tag)
+        def wait() -> None:
+            work.wait()
+            for part, arrived in zip(received, inbox.split(sizes), strict=True):
+                part.copy_(arrived)
 
-    def _receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return dist.irecv(tensor, group=self.hosts, group_src=peer, tag=tag)
+        return wait
 
     def _reduce_by_sends(self, flat: torch.Tensor, runs: Sequence[Run], scratch: Callable[[int], torch.Tensor]) -> Wait:
-        tag = self._next_tag()
+        hosts, tag = self.hosts, self.hosts.next_tag()
         own = [flat[a:b] for owner, a, b in runs if owner == self.rank]
         sizes = [run.numel() for run in own]
         # One peer's share at a time, so that memory does not grow with the number of ranks.
         inboxes = scratch(sum(sizes)).split(sizes) if own else ()
         first, *later = self._peers()
-        receives = [self._receive(inbox, first, tag) for inbox in inboxes]
-        sends = [self._send(flat[a:b], owner, tag) for owner, a, b in runs if owner != self.rank]
+        receives = [hosts.receive(inbox, first, tag) for inbox in inboxes]
+        sends = [hosts.send(flat[a:b], owner, tag) for owner, a, b in runs if owner != self.rank]
 
         def wait() -> None:
             for next_peer in [*later, None]:
@@ -151,18 +167,18 @@ class Channel:
                     receives[i].wait()
                     run.add_(inbox)
                     if next_peer is not None:
-                        receives[i] = self._receive(inbox, next_peer, tag)
+                        receives[i] = hosts.receive(inbox, next_peer, tag)
             _waiter(sends)()
 
         return wait
 
-    def _share_by_sends(self, flat: torch.Tensor, runs: Sequence[Run], only_to: int | None) -> Wait:
-        tag = self._next_tag()
+    def _gather_by_sends(self, flat: torch.Tensor, runs: Sequence[Run], only_to: int | None) -> Wait:
+        hosts, tag = self.hosts, self.hosts.next_tag()
         works = []
         if only_to in (None, self.rank):
-            works += [self._receive(flat[a:b], owner, tag) for owner, a, b in runs if owner != self.rank]
+            works += [hosts.receive(flat[a:b], owner, tag) for owner, a, b in runs if owner != self.rank]
         readers = [peer for peer in self._peers() if only_to in (None, peer)]
-        works += [self._send(flat[a:b], peer, tag) for owner, a, b in runs if owner == self.rank for peer in readers]
+        works += [hosts.send(flat[a:b], peer, tag) for owner, a, b in runs if owner == self.rank for peer in readers]
         return _waiter(works)
 
 

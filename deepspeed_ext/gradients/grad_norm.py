@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..comm.group import CommGroup
+from ..comm.rank_sync import RankSync
 from ..ops.reference import SQUARES
-from ..reduction.agreement import Agreement
-from ..reduction.channel import Channel
-from ..reduction.slot import Slot
+from ..reduction.layout import ShardLayout
+from ..reduction.local_grads import Arrival
 from .statistics import measure
 from .window import Window
 
@@ -23,39 +24,38 @@ class NonFinite(NamedTuple):
     micro_step: int
 
 
-class Examination(NamedTuple):
-    slots: list[Slot]
+class GradNormResult(NamedTuple):
+    layouts: list[ShardLayout]
     table: torch.Tensor  # of the stores as this rank has them, loss-scaled
     norm: float  # of what this rank's data-parallel group holds, loss-scaled
     is_finite: bool  # on all ranks
 
 
-def examine(window: Window, model_parts: Channel | None, detailed: bool) -> Examination:
+def measure_norm(window: Window, model_parts: CommGroup | None, detailed: bool) -> GradNormResult:
     """Measured now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
-    slots = [slot for slot in window.slots if slot.filled]
-    table = measure([slot.store for slot in slots if slot.store is not None], window.wiring, detailed)
-    channel = window.wiring.agreement.channel
-    squares = channel.total(table[:, SQUARES].sum().reshape(1))
+    stores, group = window.reducer.reduced.filled(window.layouts), window.comm.group
+    table = measure(list(stores.values()), window.comm, detailed)
+    squares = group.total(table[:, SQUARES].sum().reshape(1))
     everywhere = squares if model_parts is None else model_parts.total(squares)
     own, overall = torch.cat([squares, everywhere]).tolist()
-    replicas = channel.size if slots and slots[0].replicated else 1
-    return Examination(slots, table, math.sqrt(own / replicas), math.sqrt(overall) <= _LARGEST_FLOAT)
+    replicas = group.size if stores and next(iter(stores)).replicated else 1
+    return GradNormResult(list(stores), table, math.sqrt(own / replicas), math.sqrt(overall) <= _LARGEST_FLOAT)
 
 
-def trace_nonfinite(window: Window, examination: Examination, agreements: list[Agreement]) -> list[NonFinite]:
+def trace_nonfinite(window: Window, result: GradNormResult, rank_syncs: list[RankSync]) -> list[NonFinite]:
     """Where NaN or Inf first appeared in each parameter on each rank, in backward's order. Alike on all ranks."""
     rank = torch.distributed.get_rank()
-    first_seen: dict[str, tuple[int, int]] = {}
-    for reading in window.reducer.ledger.readings:
+    first_seen: dict[str, Arrival] = {}
+    for reading in window.reducer.local.readings:
         for position in (~reading.squares.isfinite()).nonzero().flatten().tolist():
-            first_seen.setdefault(reading.slots[position].name, reading.moments[position])
-    norms = examination.table[:, SQUARES].sqrt().tolist()
-    spoiled = [slot.name for slot, norm in zip(examination.slots, norms, strict=True) if not norm <= _LARGEST_FLOAT]
+            first_seen.setdefault(reading.layouts[position].name, reading.arrivals[position])
+    norms = result.table[:, SQUARES].sqrt().tolist()
+    spoiled = [layout.name for layout, norm in zip(result.layouts, norms, strict=True) if not norm <= _LARGEST_FLOAT]
     reports = [(rank, first_seen, spoiled)]
-    for agreement in agreements:
-        reports = [report for batch in agreement.collect(reports) for report in batch]
+    for rank_sync in rank_syncs:
+        reports = [report for batch in rank_sync.collect(reports) for report in batch]
 
-    sightings = sorted((*moment, rank, name) for rank, seen, _ in reports for name, moment in seen.items())
+    sightings = sorted((*arrival, rank, name) for rank, seen, _ in reports for name, arrival in seen.items())
     records = [NonFinite(name, rank, micro_step) for micro_step, _, rank, name in sightings]
     # With no local origin, the sum overflowed or the program wrote the value.
     explained, last_step = {record.name for record in records}, max(window.backwards - 1, 0)

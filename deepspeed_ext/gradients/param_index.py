@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import torch
@@ -15,9 +15,11 @@ Select: TypeAlias = Param | torch.nn.Module | Iterable["Select"] | None
 Named: TypeAlias = dict[str, torch.Tensor]
 
 
-class Catalog:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+class ParamIndex:
+    """Owns the names of a model's parameters. `full_shape` knows their shapes while they are partitioned."""
+
+    def __init__(self, module: torch.nn.Module, full_shape: Callable[[torch.Tensor], torch.Size]) -> None:
+        self._module, self.full_shape = module, full_shape
         self.refresh()
 
     def refresh(self) -> None:

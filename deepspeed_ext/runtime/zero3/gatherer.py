@@ -8,29 +8,31 @@ import torch
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 from deepspeed.runtime.zero.partition_parameters import free_param
 
+from ...comm.context import CommContext
+from ...comm.group import CommGroup, Wait
 from ...reduction.bucket import Bucket
-from ...reduction.channel import Channel, Wait
 from ...reduction.gather import gather_buckets, start_gather
-from ...reduction.reducer import Wiring
-from ...reduction.slot import Slot
+from ...reduction.layout import ShardLayout
 from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
 
 
-def is_resident(param: Any) -> bool:
+def is_persistent(param: Any) -> bool:
     """Whole all the time: DeepSpeed's persistent parameters, and empty ones."""
     return bool(param.ds_persist or param.ds_numel == 0)
 
 
-class Pool:
-    def __init__(self, params: list[Any], wiring: Wiring) -> None:
-        self._wiring = wiring
-        self._kernels = wiring.kernels_for(wiring.device)
+class ParamGatherer:
+    """Owns the gathers in flight, and the count of what is whole."""
+
+    def __init__(self, params: list[Any], comm: CommContext) -> None:
+        self._comm = comm
+        self._kernels = comm.kernels
         self.params = params
-        self.residents = [param for param in params if is_resident(param)]
-        self.live: dict[int, Any] = {}  # gathered or on their way, residents apart
+        self.persistent = [param for param in params if is_persistent(param)]
+        self.live: dict[int, Any] = {}  # gathered or on their way, but for the persistent
         self.live_numel = 0
         self._arrivals: dict[int, Wait] = {}
-        self._slots = {param.ds_id: _slot_of(param) for param in params if _is_plain(param)}
+        self._layouts = {param.ds_id: _layout_of(param) for param in params if _is_plain(param)}
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
     def is_missing(self, param: Any) -> bool:
@@ -46,8 +48,8 @@ class Pool:
             if param.ds_numel == 0:
                 param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
                 continue
-            (plain if param.ds_id in self._slots else special).append(param)
-            if not is_resident(param) and param.ds_id not in self.live:
+            (plain if param.ds_id in self._layouts else special).append(param)
+            if not is_persistent(param) and param.ds_id not in self.live:
                 self.live[param.ds_id] = param
                 self.live_numel += param.ds_numel
         for bucket in self._plan(tuple(param.ds_id for param in plain)):
@@ -55,6 +57,7 @@ class Pool:
         for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
             if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
                 self._expect(batch, batch[0].all_gather_coalesced(batch).wait)
+                CommGroup.of(batch[0].ds_process_group).count_collective()
 
     def await_arrival(self, params: Iterable[Any]) -> None:
         for param in params:
@@ -72,28 +75,28 @@ class Pool:
         if self.live.pop(param.ds_id, None) is not None:
             self.live_numel -= param.ds_numel
         if param.ds_status is AVAILABLE:
-            free_param(param) if param.ds_id in self._slots else param.partition()
+            free_param(param) if param.ds_id in self._layouts else param.partition()
 
-    def missing_residents(self) -> list[Any]:
-        return [param for param in self.residents if param.ds_status is NOT_AVAILABLE]
+    def missing_persistent(self) -> list[Any]:
+        return [param for param in self.persistent if param.ds_status is NOT_AVAILABLE]
 
     @torch.no_grad()
-    def refresh(self, residents: list[Any]) -> None:
-        """Bring residents up to date with their partitions, in place."""
-        whole = [param for param in residents if param.ds_status is AVAILABLE]
-        for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._slots)):
+    def refresh(self, persistent: list[Any]) -> None:
+        """Bring persistent parameters up to date with their partitions, in place."""
+        whole = [param for param in persistent if param.ds_status is AVAILABLE]
+        for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._layouts)):
             self._start(bucket)([param.data for param in _params_of(bucket)])
         for param in whole:
-            if param.ds_id not in self._slots:
+            if param.ds_id not in self._layouts:
                 param.partition()
 
     def _make_plan(self, ids: tuple[int, ...]) -> list[Bucket]:
-        buckets = gather_buckets([self._slots[ds_id] for ds_id in ids], self._wiring.bucket_size, self._wiring.device)
-        order = {self._slots[ds_id]: position for position, ds_id in enumerate(ids)}
-        return sorted(buckets, key=lambda bucket: order[bucket.slots[0]])  # what is needed first goes first
+        buckets = gather_buckets([self._layouts[ds_id] for ds_id in ids], self._comm.bucket_size, self._comm.device)
+        order = {self._layouts[ds_id]: position for position, ds_id in enumerate(ids)}
+        return sorted(buckets, key=lambda bucket: order[bucket.layouts[0]])  # what is needed first goes first
 
     def _start(self, bucket: Bucket) -> Any:
-        flat = torch.empty(bucket.numel, dtype=bucket.slots[0].comm_dtype, device=self._wiring.device)
+        flat = torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
         return start_gather(bucket, [param.ds_tensor for param in _params_of(bucket)], flat, self._kernels)
 
     def _expect(self, params: list[Any], finish: Wait) -> None:
@@ -120,9 +123,9 @@ def _is_plain(param: Any) -> bool:
     return is_split and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
 
 
-def _slot_of(param: Any) -> Slot:
-    return Slot("", param, torch.Size(param.ds_shape), Channel.of(param.ds_process_group), 1, param.dtype, param.dtype)
+def _layout_of(param: Any) -> ShardLayout:
+    return ShardLayout(param, torch.Size(param.ds_shape), CommGroup.of(param.ds_process_group), param.dtype)
 
 
 def _params_of(bucket: Bucket) -> list[Any]:
-    return [slot.param for slot in bucket.slots]
+    return [layout.param for layout in bucket.layouts]

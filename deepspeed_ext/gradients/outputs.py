@@ -18,11 +18,14 @@ def leaves_of(value: Any, objects_deep: int = 0) -> Iterator[Any]:
         yield value
 
 
-def hidden_outputs(outputs: Any) -> list[torch.Tensor]:
-    """Those inside objects, such as a dataclass or a distribution, if there are no others for DeepSpeed to hook."""
-    if any(map(_is_in_graph, leaves_of(outputs))):
-        return []
+def graph_outputs(outputs: Any) -> list[torch.Tensor]:
+    """Those that backward can pass, also inside objects such as a dataclass or a distribution."""
     return list(filter(_is_in_graph, leaves_of(outputs, objects_deep=3)))
+
+
+def hidden_outputs(outputs: Any) -> list[torch.Tensor]:
+    """Those inside objects, if there are no others for DeepSpeed to hook."""
+    return [] if any(map(_is_in_graph, leaves_of(outputs))) else graph_outputs(outputs)
 
 
 def _is_in_graph(value: Any) -> bool:

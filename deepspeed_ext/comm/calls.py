@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 from .. import errors
 from ..errors import DeepSpeedExtError, RankMismatchError
 from ..log import listing
-from ..reduction.agreement import describe_ranks
-from ..reduction.channel import Channel
-from ..reduction.roll_call import RollCall
+from .rank_sync import RankSync
 
 T = TypeVar("T")
 
@@ -22,7 +20,7 @@ def name_arguments(names: Iterable[str]) -> str:
 
 
 def agree_on_call(
-    channel: Channel, timeout: float | None, call: str, prepare: Callable[[], tuple[T, str, Any]]
+    rank_sync: RankSync, timeout: float | None, call: str, prepare: Callable[[], tuple[T, str, Any]]
 ) -> tuple[T, list[Any]]:
     """`prepare` checks the arguments, and returns its result, their description and a detail for the other ranks.
 
@@ -33,14 +31,14 @@ def agree_on_call(
     except DeepSpeedExtError as problem:
         answer = [f"{call}(), which failed: {problem}", type(problem).__name__]
         try:
-            RollCall.of(channel).attend(f"{call}()", {"failed": answer}, timeout)
+            rank_sync.barrier.attend(f"{call}()", {"failed": answer}, timeout)
         except RankMismatchError as absence:
             raise problem from absence
         raise
-    answers = RollCall.of(channel).attend(f"{call}()", {"call": f"{call}({arguments})", "detail": detail}, timeout)
+    answers = rank_sync.barrier.attend(f"{call}()", {"call": f"{call}({arguments})", "detail": detail}, timeout)
     calls = [answer.get("call") or answer["failed"][0] for answer in answers]
     if len(set(calls)) > 1:
-        told = describe_ranks(channel, calls, lambda ranks, text: f"{ranks} called {text}")
+        told = rank_sync.hosts.describe(calls, lambda ranks, text: f"{ranks} called {text}")
         kind = next((getattr(errors, a["failed"][1]) for a in answers if "failed" in a), RankMismatchError)
         raise kind(f"Ranks made different calls: {told}. Every rank must make the same call with the same arguments.")
     return result, [answer["detail"] for answer in answers]

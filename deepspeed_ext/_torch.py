@@ -1,0 +1,131 @@
+"""Every private name of torch's that the package uses. `check` looks for them all when an engine starts."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .errors import UnsupportedError
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+PRIVATE_NAMES = """
+    _C._are_functorch_transforms_active _C._current_autograd_node _C._current_graph_task_id _C._nn.linear
+    _C._storage_Use_Count _C._will_engine_execute_node _foreach_mul_ Tensor._version UntypedStorage._cdata
+    autograd._is_checkpoint_valid autograd.Variable._execution_engine utils._pytree
+    distributed.distributed_c10d._get_default_store distributed.distributed_c10d._set_pg_timeout
+    distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
+    distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
+    distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
+""".split()
+OF_MODULES = ["_buffers", "_parameters"]
+OF_SCHEDULERS = ["_last_lr", "_schedulers"]
+
+
+def check() -> None:
+    optimizer = torch.optim.SGD([torch.empty(0, device="cpu")])
+    schedulers = torch.optim.lr_scheduler
+    scheduler = schedulers.ChainedScheduler([schedulers.ConstantLR(optimizer)])
+    for owner, names in ((torch, PRIVATE_NAMES), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
+        for name in names:
+            try:
+                operator.attrgetter(name)(owner)
+            except AttributeError:
+                raise UnsupportedError(
+                    f"deepspeed_ext relies on {name}, which torch {torch.__version__} does not have. "
+                    "docs/support.md lists the versions that are tested."
+                ) from None
+
+
+def graph_task() -> int:
+    """The number of the backward pass that this thread is running, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
+def inside_autograd() -> bool:
+    return graph_task() != -1
+
+
+def current_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_reaches_all_leaves() -> bool:
+    """False in `autograd.grad` and in `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def backward_reaches(param: torch.Tensor) -> bool:
+    with contextlib.suppress(RuntimeError):  # raised for the inputs of `autograd.grad`
+        return bool(torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(param).node))
+    return False
+
+
+def inside_func_transform() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each write in place, unless that goes through `.data`."""
+    return tensor._version
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Autograd can hand two parameters views of one gradient; writing to either would change both."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+builtin_linear = torch._C._nn.linear
+PARAMETER_TABLE = "_parameters"
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def per_group_lists(scheduler: Any) -> Iterator[tuple[Any, str]]:
+    """Where a scheduler, or one inside it, may keep a list with an item for each of the optimizer's groups."""
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from per_group_lists(inner)
+    for name in ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
+        yield scheduler, name
+
+
+def default_store() -> dist.Store:
+    return distributed_c10d._get_default_store()
+
+
+def timeouts_of(group: Any) -> list[timedelta]:
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return [timeout for option in options if (timeout := getattr(option, "_timeout", None))]
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> dist.ProcessGroup:
+    """Assembled by hand, because `new_group` would need the ranks outside the group to call it too."""
+    backend: Any = dist.ProcessGroupGloo
+    options = backend._Options()
+    options._devices, options._timeout = [device], timeout
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(
+        torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend(store, rank, size, options)
+    )
+    return group

@@ -1,0 +1,1 @@
+"""Process groups, collectives, streams, and the checks between ranks. Knows nothing of gradients."""

@@ -1,0 +1,120 @@
+"""Our own links between the hosts of a set of ranks. Using them never waits for a device."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _torch
+from ..errors import DeepSpeedExtError
+from ..log import rank_listing
+from .address import gloo_device
+from .world import one_per_world, when_world_ends, world_timeout
+
+_THREADS = Path("/proc/self/task")
+_UNION_TAG, _DATA_TAGS = 0, 1 << 20
+
+
+class Hosts:
+    """Owns a gloo group and a part of the rendezvous store, which all process groups of the same ranks share."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks, self.size, self.rank = ranks, len(ranks), ranks.index(dist.get_rank())
+        self.timeout = world_timeout()
+        self._tags = 0
+        when_world_ends(self._close)
+
+    @staticmethod
+    def of(ranks: list[int]) -> "Hosts":
+        return one_per_world((Hosts, *ranks), lambda: Hosts(tuple(ranks)))
+
+    @functools.cached_property
+    def store(self) -> Any:
+        members = hashlib.sha1(repr(self.ranks).encode()).hexdigest()
+        # The store can outlive torchrun's workers, and a default group.
+        store = dist.PrefixStore(
+            f"deepspeed_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{members}", _torch.default_store()
+        )
+        return dist.PrefixStore(str(store.add(f"worlds/{self.rank}", 1)), store)
+
+    @functools.cached_property
+    def _gloo(self) -> Any:
+        """The first use connects, so all ranks must come to it."""
+        if dist.get_backend() == "fake":
+            return dist.group.WORLD
+        earlier_threads, store = set(_THREADS.glob("*")), dist.PrefixStore("gloo", self.store)
+        # Beside a device's backend it carries only unions, for which a rank needs few of its peers.
+        is_lazy = "cpu:gloo" not in dist.get_backend_config()
+        try:
+            group = _torch.gloo_group(store, self.rank, self.size, gloo_device(store, self.size, is_lazy), self.timeout)
+        except RuntimeError as error:
+            raise DeepSpeedExtError(
+                "The ranks' hosts could not connect over gloo. Unless a rank has died, set GLOO_SOCKET_IFNAME to the "
+                "network interface that connects them."
+            ) from error
+        for thread in set(_THREADS.glob("*")) - earlier_threads:
+            _stop_preempting(thread)
+        return group
+
+    def next_tag(self) -> int:
+        self._tags += 1
+        return _UNION_TAG + 1 + self._tags % _DATA_TAGS
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+        return self._gloo.send([tensor], peer, tag)
+
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+        return self._gloo.recv([tensor], peer, tag)
+
+    def union(self, bits: int, length: int, purpose: object) -> int:
+        """Bitwise or of `length` bytes over all ranks, in log2(size) exchanges with ranks ever further away."""
+        gloo, distance = self._gloo, 1
+        while distance < self.size:
+            outbox, inbox = bytearray(bits.to_bytes(length, "little")), bytearray(length)
+            source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            try:
+                receive = gloo.recv([torch.frombuffer(inbox, dtype=torch.uint8)], source, _UNION_TAG)
+                send = gloo.send([torch.frombuffer(outbox, dtype=torch.uint8)], target, _UNION_TAG)
+                receive.wait(self.timeout)
+                send.wait(self.timeout)
+            except RuntimeError as error:
+                raise self.lost_contact(purpose, [source]) from error
+            bits |= int.from_bytes(inbox, "little")
+            distance *= 2
+        return bits
+
+    def lost_contact(self, purpose: object, awaited: list[int]) -> DeepSpeedExtError:
+        return DeepSpeedExtError(
+            f"Rank {self.ranks[self.rank]} was about to {purpose} and lost contact while waiting for "
+            f"{self.listing(awaited)}: some rank died, or stalled for more than the "
+            f"{self.timeout.total_seconds():g} s of init_distributed's timeout."
+        )
+
+    def listing(self, members: list[int]) -> str:
+        """By their global ranks."""
+        return rank_listing([self.ranks[member] for member in members])
+
+    def describe(self, values: list[str], phrase: Callable[[str, str], str]) -> str:
+        """A `phrase(ranks, value)` for each distinct one of the ranks' values."""
+        members: dict[str, list[int]] = {}
+        for member, value in enumerate(values):
+            members.setdefault(value, []).append(member)
+        return "; ".join(phrase(self.listing(some), value) for value, some in members.items())
+
+    def _close(self) -> None:
+        """An engine that is still referenced must not keep the sockets, the threads and the store's port."""
+        for name in ("store", "_gloo"):
+            vars(self).pop(name, None)
+
+
+def _stop_preempting(thread: Path) -> None:
+    """gloo's socket thread spins on a lock that the sender holds. If it preempts the sender, a time slice is lost."""
+    with contextlib.suppress(OSError):
+        if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+            os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,131 @@
+"""The rules of accumulation, on every stage: when backward reduces, and what `zero_grad` and `discard` drop."""
+
+import enum
+from collections.abc import Callable
+
+import torch
+
+from ..comm.ops import Kind, Op
+from ..errors import UnsupportedError, WindowError
+from ..gradients import phase
+from ..gradients.param_index import ParamIndex
+from ..gradients.phase import Phase
+from ..gradients.window import Window
+from ..log import warn
+from .adapter import EngineAdapter
+from .direct_backward import DirectBackward
+
+
+class Status(enum.Enum):
+    ACCUMULATING = enum.auto()
+    COMPLETE = enum.auto()  # the last backward pass was the window's last
+    DISCARDED = enum.auto()  # and no backward pass has run since
+
+
+class Accumulation:
+    """Owns the window's place in the program's loop: its status, its losses, and the calls counted in it."""
+
+    def __init__(
+        self, adapter: EngineAdapter, window: Window, param_index: ParamIndex, direct: DirectBackward, sync: str | None
+    ) -> None:
+        self._adapter, self._window, self._param_index, self._direct = adapter, window, param_index, direct
+        self._sync = sync or ("backward" if adapter.zero_stage >= 2 else "step")
+        self.status = Status.ACCUMULATING
+        self.losses: list[torch.Tensor] = []
+        self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
+        self.after_discard: Callable[[], None] = lambda: None
+        self._steps = 0  # calls of `step` that did not update
+        self._held_back = 0  # backward passes under `no_sync`
+        self._coalesced = 0  # backward passes up to the end of a `coalesce_grad_reduction` block
+
+    def require(self, call: str, ruled_out: set[Phase]) -> None:
+        self._window.phases.require(call, ruled_out)
+        if self._adapter.basic_optimizer is None:
+            raise UnsupportedError(f"{call} needs an engine with an optimizer. engine.probe() works without one.")
+
+    def check_readable(self, call: str) -> None:
+        self.require(call, phase.READ)
+        self._direct.check_scaled(call)
+        if self._window.storage.is_offloaded():
+            raise WindowError(f"{call} cannot reach gradients that are offloaded. Call engine.reload_states() first.")
+
+    def next_backward_syncs(self) -> bool:
+        adapter = self._adapter
+        return (
+            adapter.may_sync() and adapter.reduces_in_backward() and (self._sync == "backward" or adapter.is_boundary())
+        )
+
+    def begin_backward(self, loss: torch.Tensor | None) -> None:
+        may_sync = self._adapter.may_sync()
+        self._window.begin_backward(self.next_backward_syncs())
+        self.status = Status.COMPLETE if may_sync and self._adapter.is_boundary() else Status.ACCUMULATING
+        self._held_back += not may_sync
+        if loss is not None:
+            self.losses.append(loss.detach().reshape(()))
+        if len(self.losses) == 64:  # all that matters is whether they are finite
+            self.losses[:] = [sum(each.float() for each in self.losses)]  # type: ignore[list-item]
+
+    def end_coalescing(self) -> None:
+        window = self._window
+        if window.is_open and Phase.PROBING not in window.phases and self._adapter.may_sync():
+            window.phases.require("coalesce_grad_reduction()", phase.REDUCE)
+            window.sync(Op(Kind.LEAVE_COALESCING))
+            self._coalesced = window.backwards
+            is_complete = self._adapter.is_boundary() or self._block_is_a_window()
+            self.status = Status.COMPLETE if is_complete else Status.ACCUMULATING
+
+    def step(self, lr_kwargs: dict[str, object] | None) -> None:
+        adapter, window = self._adapter, self._window
+        if self.status is Status.DISCARDED and not window.is_open:
+            return adapter.note_no_step()
+        window.phases.require("step()", phase.REDUCE)
+        if self._block_is_a_window():
+            adapter.skip_to_boundary()
+        self._coalesced, updates = 0, adapter.updates()
+        adapter.step(lr_kwargs)
+        if adapter.updates() == updates:
+            self._steps += 1
+            if self._steps == 1 and self._held_back and window.backwards >= (steps := adapter.accumulation_steps()):
+                warn(
+                    f"step() did not update after {window.backwards} backward passes: with "
+                    f"gradient_accumulation_steps={steps}, every {steps}th call of step() does. Call it after each."
+                )
+
+    def zero_grad(self) -> None:
+        """Drop a complete window that no step has used; keep one that is still being accumulated."""
+        window = self._window
+        if Phase.FAILED in window.phases:
+            warn("zero_grad() after a failed backward drops the whole accumulation window.")
+            self.discard()
+        elif Phase.UPDATING not in window.phases and (self.status is Status.COMPLETE or not window.is_open):
+            window.phases.require("zero_grad()", phase.BACKWARD)
+            self.drops += window.is_open
+            self._close_window()
+
+    def discard(self) -> None:
+        self.require("grads.discard()", phase.DISCARD)
+        self._window.comm.rank_sync.insist(Op(Kind.DISCARD))
+        self._close_window()
+        self.after_discard()
+        self._adapter.forget_window(0 if Phase.STEP_HOOKS in self._window.phases else self._steps)
+        self.status, self._steps, self._coalesced, self.drops = Status.DISCARDED, 0, 0, 0
+
+    def end_update(self) -> None:
+        self.status, self._steps, self.drops = Status.ACCUMULATING, 0, 0
+        self._close_window()
+
+    def _block_is_a_window(self) -> bool:
+        """One `coalesce_grad_reduction` block has run all of a window's backward passes, and no step has."""
+        backwards, adapter = 0 if self._steps else self._window.backwards, self._adapter
+        return self._coalesced == backwards >= adapter.accumulation_steps() and adapter.counts_micro_steps()
+
+    def _close_window(self) -> None:
+        self._window.close()
+        if self.status is Status.COMPLETE:
+            self.status = Status.ACCUMULATING
+        self._held_back = 0
+        self.losses.clear()
+        self._direct.forget()
+        for param in self._param_index.params.values():
+            if param.grad is not None and not param.grad.numel():
+                param.grad = None

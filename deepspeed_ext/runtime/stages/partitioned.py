@@ -1,0 +1,56 @@
+"""What stages 1 to 3 share: the optimizer has this rank's partition of the gradients."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...ops.reference import SQUARES
+from .base import OptimizerMixin, Stage
+
+
+class PartitionedStage(Stage):
+    def loss_scale(self) -> float:
+        return float(self.optimizer.loss_scale)
+
+
+class PartitionedOptimizer(OptimizerMixin):
+    def has_overflow(self, partition_gradients: bool = True) -> bool:
+        return not self._updater.norm().is_finite
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        with self._without_idle_groups(), self._moving_stores():
+            super().offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        with self._without_idle_groups(), self._moving_stores():
+            super().reload_states(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _moving_stores(self) -> Iterator[None]:
+        """Our views would stay behind on the old device, and keep the memory there."""
+        self._stage.stores.clear()
+        try:
+            yield
+        finally:
+            if not self._stage.is_offloaded() and not self._window.reducer.reduced.is_empty():
+                self._stage.allocate()
+                self._stage.publish()
+
+    def _measured_norm(self) -> torch.Tensor | None:
+        """None where parts of the model lie on other ranks: DeepSpeed knows which of them to count."""
+        result = self._updater.norm()
+        if not result.is_finite or not self._updater.is_model_parallel:
+            return torch.tensor(result.norm if result.is_finite else math.inf, dtype=torch.float32, device=self.device)
+        norms = result.table[:, SQUARES].sqrt().cpu()
+        self.norm_for_param_grads = {
+            self.get_param_id(layout.param): norm for layout, norm in zip(result.layouts, norms, strict=True)
+        }
+        return None
+
+    def _needs_no_scaling(self) -> bool:
+        """Spares a pass that would multiply by one."""
+        is_near_the_limit = self._updater.is_model_parallel or self._updater.norm().norm + 1e-6 > 0.999 * self.clip_grad
+        return self.loss_scale == 1 and not (self.clip_grad > 0 and is_near_the_limit)

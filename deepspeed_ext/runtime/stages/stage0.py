@@ -1,0 +1,88 @@
+"""Stage 0: every rank has whole gradients, in `.grad`."""
+
+from typing import Any
+
+import torch
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+
+from ...errors import UnsupportedError
+from ...gradients.storage import InGrad
+from ...reduction.layout import ShardLayout
+from ..adapter import EngineAdapter
+from .base import OptimizerMixin, Stage, WithoutIdleGroups
+
+
+class Stage0(Stage):
+    """Parameters can be unfrozen, cast or added between updates."""
+
+    in_grad = InGrad.ALL
+
+    def __init__(self, adapter: EngineAdapter) -> None:
+        super().__init__(adapter)
+        self._known: list[tuple[int, torch.dtype]] = []
+        self._outsiders: list[torch.Tensor] = []  # in the optimizer only: as in DeepSpeed and DDP, each rank's own
+
+    def has_changed(self) -> bool:
+        return self._known != [(id(param), param.dtype) for param in self._optimized()]
+
+    def make_layouts(self) -> list[ShardLayout]:
+        engine = self.adapter.engine
+        names = {param: name for name, param in engine.module.named_parameters()}
+        for param, name in names.items():
+            if param.is_complex() and param.requires_grad:
+                raise UnsupportedError(f"{name} is complex. Keep it real, and use torch.view_as_complex in forward.")
+        engine.param_names.update(names)
+        self._known = [(id(param), param.dtype) for param in self._optimized()]
+        self._outsiders = [param for param in self._optimized() if param not in names]
+        has_layout = {layout.param for layout in self.layouts}
+        return [
+            self._add_layout(param, engine.communication_data_type, None, replicated=True)
+            for param in names
+            if param.is_floating_point() and param.numel() and param not in has_layout
+        ]
+
+    def before_update(self) -> None:
+        if isinstance(self.adapter.basic_optimizer, torch.optim.SparseAdam):
+            for layout in self.layouts:
+                if layout.param.grad is not None:
+                    layout.param.grad = layout.param.grad.to_sparse(1)
+
+    def release(self) -> None:
+        self.stores.clear()
+        for param in self._outsiders:
+            param.grad = None
+
+    def loss_scale(self) -> float:
+        engine = self.adapter.engine
+        if engine.torch_autocast_z0_gradscaler is not None:
+            return float(engine.torch_autocast_z0_gradscaler.get_scale())
+        return float(self.optimizer.loss_scale_config.cur_scale) if engine.fp16_enabled() else 1.0
+
+    def _optimized(self) -> list[torch.Tensor]:
+        groups = getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
+        return [param for group in groups for param in group]
+
+
+class _SixteenBitOptimizer(OptimizerMixin):
+    def _update(self, closure: Any) -> Any:
+        return super()._update(closure) if self._updater.norm().is_finite else self._skip_invalid_grad_norm()
+
+
+class FusedStage0Optimizer(_SixteenBitOptimizer, WithoutIdleGroups, FP16_Optimizer):
+    pass
+
+
+class UnfusedStage0Optimizer(_SixteenBitOptimizer, FP16_UnfusedOptimizer):
+    def _update(self, closure: Any) -> Any:
+        result = super()._update(closure)
+        self._global_grad_norm: float = self._global_grad_norm / self.loss_scale_config.cur_scale  # left scaled
+        return result
+
+
+class FusedStage0(Stage0):
+    optimizer_class = FusedStage0Optimizer
+
+
+class UnfusedStage0(Stage0):
+    optimizer_class = UnfusedStage0Optimizer

@@ -1,0 +1,90 @@
+"""Stages 1 and 2: each optimizer group is one flat tensor, cut into a partition per rank."""
+
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from ...comm.group import CommGroup
+from ...gradients.storage import InGrad
+from ...patching import Patches, with_globals
+from ...reduction.layout import Placement, ShardLayout
+from ..adapter import EngineAdapter
+from .base import WithoutIdleGroups
+from .partitioned import PartitionedOptimizer, PartitionedStage
+
+
+def _gather_updated_weights(groups_flat: list[torch.Tensor], dp_process_group: list[Any], **unused: Any) -> None:
+    groups = map(CommGroup.of, dp_process_group)
+    for wait in [group.all_gather(flat, None) for flat, group in zip(groups_flat, groups, strict=True)]:
+        wait()
+
+
+class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZeroOptimizer):
+    _update = with_globals(DeepSpeedZeroOptimizer.step, all_gather_dp_groups=_gather_updated_weights)
+
+    def adopt(self, patches: Patches) -> None:
+        super().adopt(patches)
+        patches.set(self, "check_grad_overflow", True)  # the answer is known anyway
+        patches.set(self, "use_grad_accum_attribute", False)
+
+    def destroy(self) -> None:
+        with self._without_idle_groups():
+            super().destroy()
+
+    def scaled_global_norm(self, norm_type: int = 2) -> torch.Tensor:
+        norm = self._measured_norm()
+        return super().scaled_global_norm(norm_type) if norm is None else norm
+
+    def unscale_and_clip_grads(self, grad_groups_flat: list[torch.Tensor], total_norm: Any) -> None:
+        if not self._needs_no_scaling():
+            super().unscale_and_clip_grads(grad_groups_flat, total_norm)
+
+
+class Stage1And2(PartitionedStage):
+    optimizer_class = Stage1And2Optimizer
+
+    def __init__(self, adapter: EngineAdapter) -> None:
+        super().__init__(adapter)
+        self.in_grad = InGrad.NOTHING if self.optimizer.partition_gradients else InGrad.LOCAL
+        self._fragments: list[Any] = []  # per group, the list of views that DeepSpeed's step and safe_* read
+
+    def make_layouts(self) -> list[ShardLayout]:
+        optimizer = self.optimizer
+        for group, params in enumerate(optimizer.round_robin_bit16_groups):
+            for param, offset in zip(params, optimizer.round_robin_bit16_offsets[group], strict=True):
+                placement = Placement(group, offset, int(optimizer.partition_size[group]))
+                comm_dtype = optimizer.get_param_comm_dtype(param)
+                self._add_layout(param, comm_dtype, optimizer.gradient_accumulation_dtype, placement=placement)
+        return self.layouts
+
+    def allocate(self) -> None:
+        if self.stores:
+            return
+        optimizer = self.optimizer
+        if optimizer.cpu_offload:
+            flats = [partition.grad for partition in optimizer.single_partition_of_fp32_groups]
+        else:
+            groups = range(len(optimizer.bit16_groups))
+            self._fragments = self._fragments or list(map(optimizer._build_compact_grad_partition_buffer, groups))
+            flats = [fragments.flat_partition for fragments in self._fragments]
+        for layout in self.layouts:
+            assert layout.placement is not None
+            group, offset, size = layout.placement
+            start = max(offset + layout.start - layout.group.rank * size, 0)
+            self.stores[layout] = flats[group][start : start + layout.stop - layout.start]
+
+    def publish(self) -> None:
+        self.optimizer.averaged_gradients.update(enumerate(self._fragments))
+
+    def before_update(self) -> None:
+        self._free()  # so that the step can free each group's as it goes
+
+    def release(self) -> None:
+        self.optimizer.averaged_gradients.update(dict.fromkeys(self.optimizer.averaged_gradients))
+        self._free()
+
+    def _free(self) -> None:
+        if self.adapter.engine.device.type != "cpu":  # fresh CPU memory costs a page fault per page
+            self._fragments = []
+            self.stores.clear()

@@ -1,0 +1,144 @@
+"""What surrounds the optimizer's step: the last reduction, step hooks, the norm, NaN and the monitor's record."""
+
+import contextlib
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._torch import multiply_all
+from ..comm.group import CommGroup
+from ..comm.ops import Kind, Op, Vote
+from ..comm.rank_sync import RankSync
+from ..errors import NonFiniteError
+from ..gradients import phase
+from ..gradients.grad_norm import GradNormResult, NonFinite, measure_norm, trace_nonfinite
+from ..gradients.phase import Phase
+from ..gradients.window import Window
+from ..log import announce, logger, nonfinite_places, rank_listing, warn
+from ..monitor.recorder import Recorder
+from .accumulation import Accumulation, Status
+from .adapter import EngineAdapter
+from .communication import model_parallel_group
+from .direct_backward import DirectBackward
+
+
+class Updater:
+    """Owns the step hooks, the norm of the update under way, and where NaN appeared in the last one."""
+
+    def __init__(
+        self,
+        adapter: EngineAdapter,
+        window: Window,
+        accumulation: Accumulation,
+        direct: DirectBackward,
+        recorder: Recorder | None,
+        on_nonfinite: str,
+    ) -> None:
+        self._adapter, self._window, self._accumulation, self._direct = adapter, window, accumulation, direct
+        self._recorder, self._on_nonfinite = recorder, on_nonfinite
+        self._model_parts: CommGroup | None = model_parallel_group(adapter)
+        self.is_model_parallel: bool = self._model_parts is not None or adapter.engine.has_moe_layers
+        self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
+        self.nonfinite: list[NonFinite] = []
+        self._norm: GradNormResult | None = None
+
+    @property
+    def is_updating(self) -> bool:
+        return Phase.UPDATING in self._window.phases
+
+    def norm(self) -> GradNormResult:
+        """Outside an update it is measured now, so all ranks must ask."""
+        if self._norm is not None:
+            return self._norm
+        self._sync(Kind.CHECK_OVERFLOW)
+        return measure_norm(self._window, self._model_parts, detailed=False)
+
+    def take_step(self, lr_kwargs: dict[str, Any] | None) -> None:
+        with self.updating() as has_gradients:
+            if has_gradients and (self._adapter.can_skip_update() or self.norm().is_finite):
+                self._adapter.update(lr_kwargs)
+            else:
+                self._adapter.skip_update(lr_kwargs, math.inf if has_gradients else 0.0)
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[bool]:
+        """Around the optimizer's step. Yields whether there are gradients, which are then reduced and measured."""
+        window, accumulation = self._window, self._accumulation
+        accumulation.require("step()", phase.UPDATE)
+        self._direct.check_scaled("step()")
+        votes = self._sync(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
+        if Vote.HAS_STEP_HOOKS in votes and window.is_open:
+            self._run_step_hooks()
+        self.nonfinite.clear()
+        if window.is_open:
+            self._norm = self._measure()
+            window.storage.before_update()
+        elif accumulation.status is not Status.DISCARDED:
+            cause = "zero_grad() dropped them" if accumulation.drops else "no backward has run since the last update"
+            warn(f"step() found no gradients, because {cause}. The update is skipped.")
+        try:
+            with window.phases.block(Phase.UPDATING):
+                yield window.is_open
+        finally:
+            self._norm = None
+            accumulation.end_update()
+
+    def clip(self, limit: float) -> None:
+        """For stage 0 in fp32, where no wrapper of DeepSpeed's does it."""
+        result = self.norm()
+        self._adapter.set_global_norm(norm := result.norm / self._window.storage.loss_scale())
+        if (factor := limit / (norm + 1e-6)) < 1:
+            multiply_all([each.param.grad for each in result.layouts if each.param.grad is not None], factor)
+
+    def _sync(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:
+        if self._accumulation.drops:
+            self._window.comm.rank_sync.log(Op(Kind.DROP))
+        return self._window.sync(Op(kind), votes)
+
+    def _run_step_hooks(self) -> None:
+        self._accumulation.status = Status.COMPLETE
+        with self._window.phases.block(Phase.STEP_HOOKS):
+            for hook in list(self.step_hooks.values()):
+                hook(self._adapter.engine)
+        self._sync(Kind.UPDATE)
+
+    def _measure(self) -> GradNormResult:
+        step = self._adapter.updates() + 1
+        is_recorded = self._recorder is not None and self._recorder.is_due(step)
+        result = measure_norm(self._window, self._model_parts, detailed=is_recorded)
+        if not result.is_finite:
+            self._report_nonfinite(step, result, is_recorded)
+        elif is_recorded:
+            self._record(step, result, is_overflow=False)
+        return result
+
+    def _record(self, step: int, result: GradNormResult, is_overflow: bool) -> None:
+        if self._recorder is not None:
+            self._recorder.record(step, result, self.nonfinite, is_overflow, self._adapter.samples_per_backward())
+
+    def _report_nonfinite(self, step: int, result: GradNormResult, is_recorded: bool) -> None:
+        rank_syncs = [RankSync.of(group) for group in (self._window.comm.group, self._model_parts) if group]
+        self.nonfinite += trace_nonfinite(self._window, result, rank_syncs)
+        bad_losses = (
+            [] if all(loss.isfinite() for loss in self._accumulation.losses) else [torch.distributed.get_rank()]
+        )
+        for rank_sync in rank_syncs:
+            bad_losses = [rank for ranks in rank_sync.collect(bad_losses) for rank in ranks]
+        # A dynamic loss scale finds its level by overflowing.
+        lowest = self._adapter.lowest_loss_scale()
+        is_routine = not bad_losses and lowest is not None and self._window.storage.loss_scale() > lowest
+        if is_recorded or not is_routine:
+            self._record(step, result, is_routine)
+        found = f"NaN or Inf in the gradients of update {step}"
+        found += f", first in {nonfinite_places(self.nonfinite)}." if self.nonfinite else ": their norm overflows."
+        if bad_losses:
+            found += f" The loss itself was not finite on {rank_listing(bad_losses)}, so look in the forward pass."
+        if is_routine:
+            logger.debug("deepspeed_ext: %s The loss scale is too high.", found)
+        elif self._on_nonfinite == "raise":
+            raise NonFiniteError(f"{found} The weights are unchanged; engine.grads.discard() lets training go on.")
+        else:
+            announce(f"{found} The update is skipped.")
