@@ -320,6 +320,14 @@ def test_positions_passed_as_an_input_of_the_batchs_length():
     check(model, squares(model, torch.randn(B, 4, 4), torch.arange(4)))
 
 
+def test_an_input_that_only_looks_like_samples_is_refused():
+    model = odd_net(lambda m, x, positions: x.view(B, 4, 4) + m.table(positions))
+    with per_sample(model) as samples:
+        model(torch.randn(B, 16), torch.arange(4)).square().sum().backward()
+    with pytest.raises(UnsupportedError, match="depend on each other"):
+        samples.norms("table.weight")
+
+
 def test_samples_taken_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(products, "_SCRATCH", 1)
     model, tokens = LANGUAGE_MODELS["tied llama"](), torch.randint(11, (3, 3))

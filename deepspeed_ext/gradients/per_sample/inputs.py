@@ -21,7 +21,7 @@ def row_inputs(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
 def _has_rows_of(tensor: torch.Tensor, main: torch.Tensor) -> bool:
     if tensor.shape[0] != main.shape[0]:
         return False
-    if main.ndim < 2 or main.shape[1] != main.shape[0] or tensor.ndim > 2:
+    if main.shape[0] not in main.shape[1:] or tensor.ndim > 2:
         return True
     # With as many tokens as samples, this may be positions or a causal mask.
     return (tensor.shape, tensor.dtype) == (main.shape, main.dtype)

@@ -98,6 +98,8 @@ class Tracker(TorchDispatchMode):
             if not isinstance(place, Rows):
                 others.append((operand, place(batch)))
             elif found is not None and found[1:] != place[1:]:
+                if rule is axes.pointwise:  # perhaps an input of the batch's length that holds no samples
+                    self.mixing += [tensor for tensor, _ in marked]
                 return Mixed(batch)
             else:
                 found = place
