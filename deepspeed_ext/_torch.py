@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .errors import UnsupportedError
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 PRIVATE_NAMES = """
     _C._are_functorch_transforms_active _C._current_autograd_node _C._current_graph_task_id _C._nn.linear
@@ -23,6 +25,10 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
+    _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
+    _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
+    autograd._get_sequence_nr autograd.graph.Node._sequence_nr ops.aten.mm.default._schema utils._device
+    overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
 OF_MODULES = ["_buffers", "_parameters"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers"]
@@ -75,6 +81,49 @@ def inside_func_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def keeps_graph() -> bool:
+    """Inside autograd: `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """Each thread numbers its autograd nodes in the order in which it makes them."""
+    return int(node._sequence_nr())
+
+
+def saved_tensors_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The pack and unpack functions in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def has_function_mode() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def push_function_mode(mode: Any) -> None:
+    torch.overrides._push_mode(mode)
+
+
+def change_function_modes(change: Callable[[list[Any]], list[Any]]) -> None:
+    """The list begins with the lowest, which a default device insists on being."""
+    modes = [torch.overrides._pop_mode() for _ in torch.overrides._get_current_function_mode_stack()][::-1]
+    for mode in sorted(change(modes), key=lambda mode: not isinstance(mode, DeviceContext)):
+        push_function_mode(mode)
+
+
+def operator_arguments(overload: Any) -> list[Any]:
+    return list(overload._schema.arguments)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What it is a view of."""
+    return tensor._base
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Rises with each write in place, unless that goes through `.data`."""
     return tensor._version
@@ -89,6 +138,9 @@ def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+without_autocast, without_function_modes = torch._C._DisableAutocast, torch._C.DisableTorchFunction
 builtin_linear = torch._C._nn.linear
 PARAMETER_TABLE = "_parameters"
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from deepspeed_ext.gradients.selection import Catalog
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext.errors import ArgumentError, UnsupportedError, WindowError
+from deepspeed_ext.gradients.param_index import ParamIndex
 from deepspeed_ext.gradients.per_sample import products, taps
 from deepspeed_ext.gradients.per_sample.capture import Capture
 from deepspeed_ext.gradients.per_sample.results import Findings, Samples
@@ -36,7 +36,7 @@ def fallbacks(monkeypatch):
 
 @contextlib.contextmanager
 def per_sample(model, select=None, against=None, scale=1.0):
-    index = Catalog(model)
+    index = ParamIndex(model, torch.Tensor.size)
     selected = index.many(select)
     weights = [name for name, param in selected.items() if param.requires_grad]
     findings = Findings(model, selected, weights, against, torch.device("cpu"))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..._torch import operator_arguments
 from .calls import Call
 from .rows import Mixed, Rows, Scattered
 
@@ -239,7 +240,7 @@ def rule_for_operator(operator: Any, name: str) -> Rule:
         return _pad
     if "pool" in name or "upsample" in name:
         return _leading(3 if "3d" in name else 1 if "1d" in name else 2)
-    for position, argument in enumerate(operator._schema.arguments):
+    for position, argument in enumerate(operator_arguments(operator)):
         if argument.name in ("dim", "dims"):
             return _along(position, argument.name, argument.default_value)
     return _unknown

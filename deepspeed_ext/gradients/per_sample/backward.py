@@ -16,14 +16,13 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ..._torch import AccumulateGrad, keeps_graph, node_number, without_autocast
 from . import problems
 from .products import Products, add_share
 from .results import Pass
 from .rows import Batch, Rows
 from .shares import Share, Sliced
 from .taps import MIXES, TAPS, Edge, NotAvailable, Source, Tap
-
-_ACCUMULATE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class Backward:
@@ -60,7 +59,7 @@ class Backward:
         sequence = []
         while stack:
             node, number, is_tapped = stack.pop()
-            if type(node) is _ACCUMULATE:
+            if type(node) is AccumulateGrad:
                 if (weight := self._weights.get(id(node.variable))) is not None:
                     self._blame(weight.key, problems.UNSEEN)
                 continue
@@ -76,7 +75,7 @@ class Backward:
             if (tap or node) in seen:
                 continue
             seen.add(tap or node)
-            sequence.append(node._sequence_nr())
+            sequence.append(node_number(node))
             if tap is None:
                 stack += [(following, at, False) for following, at in node.next_functions if following is not None]
                 if isinstance(node, BackwardCFunction):
@@ -137,14 +136,14 @@ class Backward:
         self._mixing = problems.mixing(place)
 
     def _on_gradient(self, tap: Tap, number: int, grads: tuple[torch.Tensor | None, ...]) -> None:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             self._pull_back(tap, grads[number])
             for source in tap.sources:
                 if isinstance(name := source.key, str):
                     self._awaited[name] -= 1
                     if self._awaited[name] <= 0 and not self._hidden[name]:
                         self._measure(name)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not keeps_graph():
             tap.release()
 
     def _pull_back(self, tap: Tap, grad: torch.Tensor | None) -> None:

@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode
 
+from ... import _torch
+from ...patching import Patches
+from ..window import hookable
 from . import problems
 from .backward import Backward
 from .calls import Call, describe, tensors_in
@@ -54,17 +56,23 @@ class Capture(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         model = self._findings.model
+        patches = Patches()
         with contextlib.ExitStack() as undo:
-            undo.enter_context(model.register_forward_pre_hook(self._begin_forward, with_kwargs=True))
-            undo.enter_context(model.register_forward_hook(self._end_forward, always_call=True))
+            undo.callback(patches.undo)
+            patches.add_hook(model.register_forward_pre_hook(self._begin_forward, with_kwargs=True))
+            patches.add_hook(model.register_forward_hook(self._end_forward, always_call=True))
             for name in self._findings.weights:
-                param = self._findings.selected[name]
-                undo.enter_context(_arrival_hook(param, functools.partial(self._on_arrival, name)))
+                with hookable(param := self._findings.selected[name]):  # a probe freezes weights between their uses
+                    patches.add_hook(
+                        param.register_post_accumulate_grad_hook(functools.partial(self._on_arrival, name))
+                    )
+            if F.linear is not _torch.builtin_linear:  # ZeRO-3 has put an autograd function there
+                patches.set(F, "linear", _visible(F.linear, "linear"))
+            patches.set(torch.autograd, "backward", _visible(torch.autograd.backward, "backward"))  # for older torch
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-            if F.linear is not torch._C._nn.linear:  # ZeRO-3 has put an autograd function there
-                undo.enter_context(_visible(F, "linear"))
-            undo.enter_context(_visible(torch.autograd, "backward"))  # older versions of torch do not show it
-            undo.enter_context(_beneath_other_modes(self))
+            # Beneath the program's modes, so that their blocks need not nest with this one.
+            _torch.change_function_modes(lambda modes: [self, *modes])
+            undo.callback(_torch.change_function_modes, lambda modes: [mode for mode in modes if mode is not self])
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,7 +131,7 @@ class Capture(TorchFunctionMode):
         self._forwards.append(None)
         if len(self._forwards) > 1 or self._backward is not None or not torch.is_grad_enabled():
             return None
-        with torch._C.DisableTorchFunction():
+        with _torch.without_function_modes():
             inputs = row_inputs(model, args, kwargs)
         if not inputs:
             return None
@@ -131,7 +139,7 @@ class Capture(TorchFunctionMode):
         self._batches.append(batch)
         views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
         self._forwards[0], self._tracker.in_model = batch, True
-        batch.nodes = range(torch.autograd._get_sequence_nr(), sys.maxsize)
+        batch.nodes = range(_torch.next_node_number(), sys.maxsize)
         if all(views[id(tensor)] is tensor for tensor in inputs):
             return None
         return tuple(views.get(id(arg), arg) for arg in args), {k: views.get(id(v), v) for k, v in kwargs.items()}
@@ -140,14 +148,14 @@ class Capture(TorchFunctionMode):
         """An input that was made from selected weights, such as `inputs_embeds`, gets a tap for this pass."""
         is_source = self._tapper.is_source(tensor) and tensor.requires_grad
         view = tensor.view_as(tensor) if is_source else tensor
-        with torch._C.DisableTorchFunction():
+        with _torch.without_function_modes():
             if mark_input(view, batch) and self._tapper.is_source(view) and is_source:
                 self._tapper.adopt(view, Rows(batch, 0, 1))
         return view
 
     def _end_forward(self, model: torch.nn.Module, args: Any, output: Any) -> None:
         if self._forwards and (batch := self._forwards.pop()) is not None:
-            batch.nodes = range(batch.nodes.start, torch.autograd._get_sequence_nr())
+            batch.nodes = range(batch.nodes.start, _torch.next_node_number())
             self._tracker.in_model = False
 
     def _run_backward(self, call: Call) -> Any:
@@ -175,7 +183,7 @@ class Capture(TorchFunctionMode):
 
     def _watch_recomputation(self, node: Any) -> list[Any]:
         """Modes are off in backward. Autograd restores that after each node, also after one that raises."""
-        return [node.register_prehook(lambda grads: _push_mode(self))]
+        return [node.register_prehook(lambda grads: _torch.push_function_mode(self))]
 
     def _on_arrival(self, name: str, param: torch.Tensor) -> None:
         if self._backward is not None:
@@ -192,14 +200,6 @@ def _edges(roots: Any) -> list[Edge]:
     ]
 
 
-def _arrival_hook(param: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
-    is_on = param.requires_grad  # a probe freezes weights between their uses
-    try:
-        return param.requires_grad_().register_post_accumulate_grad_hook(hook)
-    finally:
-        param.requires_grad_(is_on)
-
-
 def _running_module(model: torch.nn.Module) -> str:
     frame: Any = sys._getframe()
     while frame is not None and not isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
@@ -208,36 +208,13 @@ def _running_module(model: torch.nn.Module) -> str:
     return f"{type(module).__name__} {name!r}" if name else "the model's forward"
 
 
-@contextlib.contextmanager
-def _visible(owner: Any, name: str) -> Iterator[None]:
-    """Makes a plain Python function show itself to torch function modes."""
-    original = getattr(owner, name)
+def _visible(function: Any, name: str) -> Any:
+    """A plain Python function that shows itself to torch function modes."""
 
     def visible(*args: Any, **kwargs: Any) -> Any:
-        if torch._C._is_torch_function_mode_enabled():
+        if _torch.has_function_mode():
             return torch.overrides.handle_torch_function(visible, (), *args, **kwargs)
-        return original(*args, **kwargs)
+        return function(*args, **kwargs)
 
     visible.__name__ = name
-    setattr(owner, name, visible)
-    try:
-        yield
-    finally:
-        if getattr(owner, name) is visible:
-            setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def _beneath_other_modes(mode: TorchFunctionMode) -> Iterator[None]:
-    """So that their blocks need not nest with this one. A default device insists on being lowest."""
-
-    def restack(change: Callable[[list[Any]], list[Any]]) -> None:
-        modes = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
-        for other in sorted(change(modes), key=lambda other: not isinstance(other, DeviceContext)):
-            _push_mode(other)
-
-    restack(lambda modes: [mode, *modes])
-    try:
-        yield
-    finally:
-        restack(lambda modes: [other for other in modes if other is not mode])
+    return visible

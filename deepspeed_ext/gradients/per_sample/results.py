@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ...errors import ArgumentError, UnsupportedError, WindowError
-from ..selection import Named, Select
+from ..param_index import Named, Select
 
 
 @dataclass

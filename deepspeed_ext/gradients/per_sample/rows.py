@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-_MARK, _INPUT_MARKS = "_sample_rows", "_sample_rows_as_input"
+_MARK, _INPUT_MARKS = "sample_rows", "sample_rows_as_input"
 _MOST_INPUTS = 16  # of one storage: batches are often slices of a whole data set
 
 
@@ -80,9 +80,6 @@ class _Strided(NamedTuple):
     batch: Batch
     origin: int
     stride: int
-
-
-shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def layout_of(tensor: torch.Tensor, owner: object, with_inputs: bool) -> Layout | None:

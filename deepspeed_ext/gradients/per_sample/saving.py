@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .rows import shares_storage
+from ..._torch import saved_tensors_hooks, shares_storage, version_of
 
 
 class Kept:
@@ -22,10 +22,10 @@ class Held(Kept):
     def __init__(self, tensor: torch.Tensor) -> None:
         is_weight = isinstance(tensor, torch.nn.Parameter)  # whose data ZeRO-3 takes away and brings back
         self._tensor = tensor if is_weight else tensor.detach()
-        self._version = None if is_weight or tensor.is_inference() else tensor._version
+        self._version = None if is_weight or tensor.is_inference() else version_of(tensor)
 
     def get(self) -> torch.Tensor | None:
-        return self._tensor if self._version is None or self._version == self._tensor._version else None
+        return self._tensor if self._version is None or self._version == version_of(self._tensor) else None
 
 
 class ShapeOnly(Kept):
@@ -63,7 +63,7 @@ class _Borrowed(Kept):
 
 def run_and_borrow(run: Callable[[], Any], wanted: list[torch.Tensor]) -> tuple[Any, dict[int, Kept]]:
     """The result, and by id those of `wanted` that went through saved-tensor hooks."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = saved_tensors_hooks()
     borrowed: dict[int, Kept] = {}
     if hooks is None:
         return run(), borrowed

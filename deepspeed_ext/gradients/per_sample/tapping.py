@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ..._torch import base_of, builtin_linear, shares_storage
 from .calls import Call
 from .layers import NEED_NO_VALUES, RULES
 from .layers.general import Conditions
-from .rows import Rows, shares_storage
+from .rows import Rows
 from .saving import Held, Kept, ShapeOnly, run_and_borrow
 from .taps import TAPS, Edge, Operation, Source, Tap, anchor_of
 from .tracking import Tracker
-
-_TORCH_LINEAR = torch._C._nn.linear
 
 
 class Tapper:
@@ -58,7 +57,7 @@ class Tapper:
 
         others = [tensor for key, tensor in distinct.items() if key not in sources]
         is_pure = not others and all(source.is_pure for source in sources.values())
-        if call.in_place and (base := call.args[0]._base if torch.is_tensor(call.args[0]) else None) is not None:
+        if call.in_place and (base := base_of(operands[0])) is not None:
             others.append(base)
         edges = [(node, tensor.output_nr) for tensor in others if (node := tensor.grad_fn) is not None]
         conditions = Conditions.now(operands[0].device, may_be_random=call.name not in RULES)
@@ -119,7 +118,7 @@ class Tapper:
 
 
 def _will_be_cast(call: Call) -> bool:
-    if call.func is not _TORCH_LINEAR or not call.args or (input := call.args[0]).dtype != torch.float32:
+    if call.func is not builtin_linear or not call.args or (input := call.args[0]).dtype != torch.float32:
         return False
     return torch.is_autocast_enabled(input.device.type) and not (input.is_leaf and input.requires_grad)
 
@@ -133,7 +132,7 @@ def _needs_no_values(call: Call, sources: dict[int, Source]) -> bool:
 
 
 def _is_view_of(output: torch.Tensor, operands: list[torch.Tensor]) -> bool:
-    return output._base is not None and any(shares_storage(output, operand) for operand in operands)
+    return base_of(output) is not None and any(shares_storage(output, operand) for operand in operands)
 
 
 def _on_own_node(output: Any, operands: list[torch.Tensor]) -> Any:

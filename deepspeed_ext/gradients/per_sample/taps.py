@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from ..._torch import base_of
 from .calls import Call
 from .layers import RULES
 from .layers.general import Conditions, pull_back
@@ -102,7 +103,7 @@ class Tap:
 
 def anchor_of(output: torch.Tensor, is_own_view: bool) -> tuple[Edge, Region | None]:
     """The node that an output's gradient is sure to pass. A view loses its own when it is changed in place."""
-    base = output._base
+    base = base_of(output)
     if base is None or not is_own_view or base.grad_fn is None:
         return (output.grad_fn, output.output_nr), None
     offset = output.storage_offset() - base.storage_offset()

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._torch import TorchDispatchMode, shares_storage
 from . import axes
 from .calls import Call, describe
-from .rows import Batch, Layout, Mixed, Rows, Scattered, layout_of, mark, shares_storage
+from .rows import Batch, Layout, Mixed, Rows, Scattered, layout_of, mark
 
 # These return views, which their storage's mark describes, or tensors that take nothing from their operand.
 _NEED_NO_RULE = frozenset(
