@@ -234,7 +234,7 @@ def rule_for_operator(operator: Any, name: str) -> Rule:
         return _custom
     if name in _OPERATORS:
         return _OPERATORS[name]
-    if torch.Tag.pointwise in operator.tags or name.endswith("_like"):
+    if torch.Tag.pointwise in operator.tags or name.endswith("like"):
         return pointwise
     if "_pad" in name and name.endswith("d"):
         return _pad
