@@ -1,5 +1,7 @@
 """Turns the gradients of an update into a record, in one collective."""
 
+import enum
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,14 @@ from .noise import NoiseScale, sum_of_squared_shares
 from .records import FIRST_DETAIL, Record
 
 
+class Outcome(enum.Enum):
+    """What becomes of a recorded update."""
+
+    AS_USUAL = enum.auto()  # applied, unless it has NaN or Inf
+    OVERFLOW = enum.auto()  # skipped while a dynamic loss scale finds its level
+    DISCARDED = enum.auto()  # by a step hook
+
+
 class Recorder:
     """Owns the file, the listeners and the running estimate of the noise scale."""
 
@@ -35,12 +45,19 @@ class Recorder:
         rank = torch.distributed.get_rank()
         self._file = None if settings.path is None else LogFile(_path_for(Path(settings.path), rank))
         self.listeners: list[Callable[[Record], None]] = []
+        self._run = secrets.token_hex(4)  # not from `random`, which the program seeds
+        self._start = self._last_step = 0
+
+    def begin_update(self, step: int) -> None:
+        if step != self._last_step + 1:  # a checkpoint has been loaded
+            self._start = step - 1
+        self._last_step = step
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0
 
     def record(
-        self, step: int, result: GradNormResult, nonfinite: list[NonFinite], is_overflow: bool, batch_size: int
+        self, step: int, result: GradNormResult, nonfinite: list[NonFinite], outcome: Outcome, batch_size: int
     ) -> None:
         """`batch_size` counts the samples of one backward pass on all ranks."""
         if result.layouts != self._layouts:
@@ -52,7 +69,7 @@ class Recorder:
         squares, total, largest, zeros, spoiled, pieces, weights = columns[self._own].T
         zeros -= self._paddings
         with numpy.errstate(all="ignore"):
-            if result.is_finite:
+            if result.is_finite and outcome is Outcome.AS_USUAL:
                 shares = sum_of_squared_shares(window.synced_at, self._ranks)
                 unedited = numpy.array([self._layouts[i] not in window.hooks.edited for i in self._own])
                 samples = window.backwards * batch_size
@@ -67,10 +84,14 @@ class Recorder:
                 "grad_to_weight": norms / numpy.sqrt(weights),
             }
         overall = {
+            "run": self._run,
+            "start": self._start,
+            "every": self._every,
             "global_norm": result.norm / scale,
             "noise_scale": self._noise.overall(),
             "nonfinite": [record._asdict() for record in nonfinite],
-            "loss_scale_overflow": is_overflow,
+            "loss_scale_overflow": outcome is Outcome.OVERFLOW,
+            "skipped": outcome is Outcome.DISCARDED,
         }
         shown = {field: (self._names, values[self._shown].tolist()) for field, values in tables.items()}
         by_layer = self._noise.by_layer()

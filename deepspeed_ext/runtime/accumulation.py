@@ -33,6 +33,7 @@ class Accumulation:
         self.status = Status.ACCUMULATING
         self.losses: list[torch.Tensor] = []
         self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
+        self.before_discard: Callable[[], None] = lambda: None
         self.after_discard: Callable[[], None] = lambda: None
         self._steps = 0  # calls of `step` that did not update
         self._held_back = 0  # backward passes under `no_sync`
@@ -105,6 +106,7 @@ class Accumulation:
     def discard(self) -> None:
         self.require("grads.discard()", phase.DISCARD)
         self._window.comm.rank_sync.insist(Op(Kind.DISCARD))
+        self.before_discard()
         self._close_window()
         self.after_discard()
         self._adapter.forget_window(0 if Phase.STEP_HOOKS in self._window.phases else self._steps)

@@ -37,7 +37,6 @@ MOST_BYTES, MOST_LEVELS = 1 << 20, 100
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
 _NUMBER = re.compile(r"[+-]?(\d{1,99}(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _AUTO_IS_A_VALUE = re.compile(
     rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$"
 )
@@ -80,7 +79,10 @@ def _parse(data: bytes) -> Any:
     if len(data) > MOST_BYTES:
         line = data.count(b"\n", 0, MOST_BYTES) + 1
         raise ValueError(f"it passes the limit of {MOST_BYTES >> 20} MiB in line {line}.")
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="surrogateescape").read()
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError:  # the first release took these
+        text = io.TextIOWrapper(io.BytesIO(data), "cp1252").read()
 
     def finite(number: str) -> float:
         if math.isinf(float(number)):
@@ -88,18 +90,11 @@ def _parse(data: bytes) -> Any:
         return float(number)
 
     try:
-        return hjson.loads(text, object_pairs_hook=_checked_object, parse_float=finite)
+        return hjson.loads(text, object_pairs_hook=dict_raise_error_on_duplicate_keys, parse_float=finite)
     except RecursionError:
         raise hjson.HjsonDecodeError(f"More than {MOST_LEVELS} levels of nesting", text, _too_deep_at(text)) from None
     except IndexError:  # hjson has run off the end
         raise hjson.HjsonDecodeError("A comment or a string is not closed", text, len(text)) from None
-
-
-def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if any(isinstance(text, str) and _UNDECODED.search(text) for pair in pairs for text in pair):
-        key = next(key for key, value in pairs if _UNDECODED.search(f"{key}{value}"))
-        raise ValueError(f"the text of {key!r} is not in UTF-8. Save the file as UTF-8.")
-    return dict_raise_error_on_duplicate_keys(pairs)
 
 
 def _too_deep_at(text: str) -> int:

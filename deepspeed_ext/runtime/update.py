@@ -16,9 +16,9 @@ from ..errors import NonFiniteError
 from ..gradients import phase
 from ..gradients.grad_norm import GradNormResult, NonFinite, measure_norm, trace_nonfinite
 from ..gradients.phase import Phase
-from ..gradients.window import Window
+from ..gradients.window import Contents, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
-from ..monitor.recorder import Recorder
+from ..monitor.recorder import Outcome, Recorder
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
 from .communication import model_parallel_group
@@ -44,6 +44,8 @@ class Updater:
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
         self._norm: GradNormResult | None = None
+        self._discarded_norm = 0.0
+        accumulation.before_discard = self._record_discarded
 
     @property
     def is_updating(self) -> bool:
@@ -61,7 +63,7 @@ class Updater:
             if has_gradients and (self._adapter.can_skip_update() or self.norm().is_finite):
                 self._adapter.update(lr_kwargs)
             else:
-                self._adapter.skip_update(lr_kwargs, math.inf if has_gradients else 0.0)
+                self._adapter.skip_update(lr_kwargs, math.inf if has_gradients else self._discarded_norm)
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[bool]:
@@ -70,9 +72,13 @@ class Updater:
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
         votes = self._sync(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
+        self._discarded_norm = 0.0
+        if self._recorder is not None:
+            self._recorder.begin_update(self._adapter.updates() + 1)
         if Vote.HAS_STEP_HOOKS in votes and window.is_open:
             self._run_step_hooks()
-        self.nonfinite.clear()
+        if window.is_open or not self._discarded_norm:
+            self.nonfinite.clear()
         if window.is_open:
             self._norm = self._measure()
             window.storage.before_update()
@@ -112,14 +118,27 @@ class Updater:
         if not result.is_finite:
             self._report_nonfinite(step, result, is_recorded)
         elif is_recorded:
-            self._record(step, result, is_overflow=False)
+            self._record(step, result, Outcome.AS_USUAL)
         return result
 
-    def _record(self, step: int, result: GradNormResult, is_overflow: bool) -> None:
+    def _record(self, step: int, result: GradNormResult, outcome: Outcome) -> None:
         if self._recorder is not None:
-            self._recorder.record(step, result, self.nonfinite, is_overflow, self._adapter.samples_per_backward())
+            self._recorder.record(step, result, self.nonfinite, outcome, self._adapter.samples_per_backward())
 
-    def _report_nonfinite(self, step: int, result: GradNormResult, is_recorded: bool) -> None:
+    def _record_discarded(self) -> None:
+        """What a step hook throws away, such as a spike, is what the user will want to look at."""
+        window, phases = self._window, self._window.phases
+        is_intact = Phase.STEP_HOOKS in phases and not phases.has_pass() and window.contents is Contents.REDUCED
+        if not all(window.comm.rank_sync.collect(is_intact)):
+            return
+        result = measure_norm(window, self._model_parts, detailed=self._recorder is not None)
+        self._discarded_norm = result.norm / window.storage.loss_scale() if result.is_finite else math.inf
+        self.nonfinite.clear()
+        is_routine = not result.is_finite and self._is_routine(self._trace_nonfinite(result))
+        self._record(self._adapter.updates() + 1, result, Outcome.OVERFLOW if is_routine else Outcome.DISCARDED)
+
+    def _trace_nonfinite(self, result: GradNormResult) -> list[int]:
+        """Returns the ranks on which a loss was not finite."""
         rank_syncs = [RankSync.of(group) for group in (self._window.comm.group, self._model_parts) if group]
         self.nonfinite += trace_nonfinite(self._window, result, rank_syncs)
         bad_losses = (
@@ -127,11 +146,17 @@ class Updater:
         )
         for rank_sync in rank_syncs:
             bad_losses = [rank for ranks in rank_sync.collect(bad_losses) for rank in ranks]
-        # A dynamic loss scale finds its level by overflowing.
+        return bad_losses
+
+    def _is_routine(self, bad_losses: list[int]) -> bool:
+        """A dynamic loss scale finds its level by overflowing."""
         lowest = self._adapter.lowest_loss_scale()
-        is_routine = not bad_losses and lowest is not None and self._window.storage.loss_scale() > lowest
+        return not bad_losses and lowest is not None and self._window.storage.loss_scale() > lowest
+
+    def _report_nonfinite(self, step: int, result: GradNormResult, is_recorded: bool) -> None:
+        is_routine = self._is_routine(bad_losses := self._trace_nonfinite(result))
         if is_recorded or not is_routine:
-            self._record(step, result, is_routine)
+            self._record(step, result, Outcome.OVERFLOW if is_routine else Outcome.AS_USUAL)
         found = f"NaN or Inf in the gradients of update {step}"
         found += f", first in {nonfinite_places(self.nonfinite)}." if self.nonfinite else ": their norm overflows."
         if bad_losses:

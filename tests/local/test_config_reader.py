@@ -29,7 +29,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings(encoding, read):
     assert read(json.dumps(CLEAN, indent=1, ensure_ascii=False).replace("\n", "\r").encode(encoding)) == CLEAN
 
@@ -42,7 +42,6 @@ WRONG = {
     "\"gradient_clipping\" must be a number, not 'n/a'": '{"gradient_clipping": "n/a"}',
     "\"gradient_clipping\" must be a number, not '1e999'": '{"gradient_clipping": "1e999"}',
     "\"fp16\" must be an object, not 'n/a'": '{"fp16": "n/a"}',
-    "'path' is not in UTF-8": json.dumps(CLEAN, ensure_ascii=False).encode("cp1252"),
 }
 
 

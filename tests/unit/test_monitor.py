@@ -23,6 +23,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
+from deepspeed_ext.monitor.history import read_history
+from deepspeed_ext.monitor.report import write_report
 
 
 def monitored(setup, path, **settings):
@@ -86,6 +88,40 @@ def test_select_nan_out_of_turn_and_resuming_after_a_cut_line(shared_path):
     dist.barrier()
     lines = path.read_text().splitlines()
     assert [json.loads(lines[i])["step"] for i in (0, 2)] == [2, 4] and len(lines) == 3
+
+
+def test_two_engines_a_rerun_and_a_resumed_run_in_one_file(shared_path):
+    path = shared_path / "grads.jsonl"
+    engines = [monitored(Setup(2), path), monitored(Setup(0), path)]
+    for number in range(3):
+        for engine in engines:
+            engine.backward(engine(batch(0)) * (math.nan if (number, engine) == (1, engines[0]) else 1))
+            engine.step()
+    rerun = train(monitored(Setup(2), path, every=2), 5)
+    rerun.save_checkpoint(shared_path)
+    train(rerun, 3)
+    (resumed := monitored(Setup(2), path, every=2)).load_checkpoint(shared_path)
+    train(resumed, 1)
+    dist.barrier()
+    found = [(run.steps.tolist(), list(run.nonfinite)) for run in read_history(path).runs]
+    assert found == [([1, 2, 3], [2]), ([1, 2, 3], []), ([2, 4, 6], [])]
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(3, "fp16", gas=2)], ids=str)
+def test_an_update_that_a_step_hook_discards_is_recorded_with_its_norm(setup, shared_path):
+    engine, norms = monitored(setup, path := shared_path / "grads.jsonl", every=3), []
+
+    def skip_the_second(engine):
+        norms.append(math.hypot(*engine.grads.norms().values()))
+        if len(norms) == 2:
+            engine.grads.discard()
+
+    engine.register_step_hook(skip_the_second)
+    assert train(engine, 2).get_global_grad_norm() == pytest.approx(norms[1])
+    train(engine, 1)
+    found = [(record["step"], record["skipped"], record["global_norm"]) for record in records_in(path)]
+    assert found == [(2, True, pytest.approx(norms[1])), (3, False, pytest.approx(norms[2]))]
+    assert f"step hook skipped: 1 (step 2 with norm {norms[1]:.3g})" in write_report(read_history(path))
 
 
 @pytest.mark.parametrize("path", ["/dev/full", "/dev/null/grads.jsonl"])
