@@ -66,6 +66,11 @@ class Accumulation:
         if len(self.losses) == 64:  # all that matters is whether they are finite
             self.losses[:] = [sum(each.float() for each in self.losses)]  # type: ignore[list-item]
 
+    def note_addition(self) -> None:
+        """`grads.add` has added to the window, as a backward pass would have."""
+        is_complete = self.status is Status.COMPLETE or (self._adapter.may_sync() and self._adapter.is_boundary())
+        self.status = Status.COMPLETE if is_complete else Status.ACCUMULATING
+
     def end_coalescing(self) -> None:
         window = self._window
         if window.is_open and Phase.PROBING not in window.phases and self._adapter.may_sync():

@@ -49,6 +49,7 @@ class EngineAdapter:
         self.optimizer: Any = engine.optimizer  # DeepSpeed's wrapper, if there is one
         self.zero_stage = int(engine.zero_optimization_stage())
         self.window: Window | None = None  # of training, unless that runs on DeepSpeed's own path
+        self.loss_divisor = 1  # of the last call of `backward`
 
     @property
     def engine(self) -> DeepSpeedEngine:
@@ -149,6 +150,7 @@ class EngineAdapter:
         return DeepSpeedEngine.scale(self.engine, loss)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool) -> torch.Tensor:
+        self.loss_divisor = self.accumulation_steps() if scale_wrt_gas else 1
         return DeepSpeedEngine.backward(self.engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
 
     def backward_prologue(self) -> None:
