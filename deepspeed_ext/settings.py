@@ -27,9 +27,15 @@ class Settings:
     on_nonfinite: str = "skip"
     call_timeout: float | None = None
     monitor: MonitorSettings | None = None
+    optimizer_layout: str | None = None
 
 
-_CHOICES = {"sync": ("backward", "step"), "kernels": ("native", "torch"), "on_nonfinite": ("skip", "raise")}
+_CHOICES = {
+    "sync": ("backward", "step"),
+    "kernels": ("native", "torch"),
+    "on_nonfinite": ("skip", "raise"),
+    "optimizer_layout": ("flat", "whole"),
+}
 KEYS = [field.name for field in fields(Settings)]
 
 
