@@ -22,11 +22,18 @@ def _gather_updated_weights(groups_flat: list[torch.Tensor], dp_process_group: l
 
 class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZeroOptimizer):
     _update = with_globals(DeepSpeedZeroOptimizer.step, all_gather_dp_groups=_gather_updated_weights)
+    # DeepSpeed passes the parameters' offsets only if `any` of them is padded. Round robin needs them as well, or
+    # `safe_get_full_fp32_param` and its like give another parameter's elements.
+    _link_all_hp_params = with_globals(DeepSpeedZeroOptimizer._link_all_hp_params, any=lambda paddings: True)
 
     def adopt(self, patches: Patches) -> None:
         super().adopt(patches)
         patches.set(self, "check_grad_overflow", True)  # the answer is known anyway
         patches.set(self, "use_grad_accum_attribute", False)
+        if self.round_robin_gradients:
+            with self._without_idle_groups():
+                self._link_all_hp_params()
+                patches.set(self, "_param_slice_mappings", self._create_param_mapping())  # for ds_to_universal
 
     def destroy(self) -> None:
         with self._without_idle_groups():

@@ -6,6 +6,8 @@ import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
+from ...comm.group import CommGroup
+from ...errors import ArgumentError
 from ...patching import Patches
 from ...reduction.layout import ShardLayout
 from .partitioned import PartitionedOptimizer, PartitionedStage
@@ -36,11 +38,14 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
             super()._partition_all_parameters()
 
     def _prepare_fp32_grad_for_sub_group(self, sub_group_id: int) -> None:
-        # The partitions of a sub-group already lie side by side.
         master = self.fp32_partitioned_groups_flat[sub_group_id]
-        first = self.averaged_gradients[sub_group_id][0]
-        master.grad = first.as_strided((master.numel(),), (1,)).to(master.dtype)
+        master.grad = self._flat_grad_of(sub_group_id).to(master.dtype)
         self.averaged_gradients[sub_group_id] = None
+
+    def _flat_grad_of(self, sub_group_id: int) -> torch.Tensor:
+        """The partitions of a sub-group already lie side by side."""
+        first = self.averaged_gradients[sub_group_id][0]
+        return first.as_strided((self.fp32_partitioned_groups_flat[sub_group_id].numel(),), (1,))
 
     def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
         if self._needs_no_scaling():
@@ -64,6 +69,17 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
     def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
         if param.ds_numel:  # DeepSpeed cuts a full chunk out of `value` on every rank
             super().set_fp32_grad_for_param(torch.nn.functional.pad(value.flatten(), (0, param.padding_size())), param)
+
+    def set_full_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
+        """DeepSpeed cuts a full chunk out of `value` on every rank, and insists on a `value` with no padding."""
+        if not param.requires_grad:
+            return
+        if value.numel() != param.ds_numel:
+            raise ArgumentError(f"The parameter has {param.ds_numel} elements, and the value has {value.numel()}.")
+        if param.ds_numel:
+            group = CommGroup.of(param.ds_process_group)
+            padded = torch.nn.functional.pad(value.detach().flatten(), (0, -param.ds_numel % group.size))
+            self.set_local_hp_param(group.own_row(padded), param, optim_state_key)
 
     def _unflatten_partitioned_parameters(self, sub_group_id: int) -> None:
         if not self._updater.is_updating:  # in a step they are views of the flat tensor already
