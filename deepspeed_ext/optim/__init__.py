@@ -1,0 +1,1 @@
+"""Steps an unmodified optimizer on whole parameters that lie in shards. Knows nothing of ZeRO."""
