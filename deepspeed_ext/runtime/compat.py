@@ -20,21 +20,25 @@ OF_MODULES_AND_CLASSES = {
         _backward_prologue _backward_epilogue _backward_prologue_per_tensor _forward_prologue _forward_epilogue
         _take_model_step _broadcast_model _configure_optimizer _configure_zero_optimizer _configure_bf16_optimizer
         _configure_fp16_optimizer allreduce_gradients clip_fp32_gradients coalesce_grad_reduction
-        managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights""",
+        _create_module_forward_pre_hook _create_module_forward_post_hook
+        managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights
+        _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
+        load_module_state_dict _load_zero_checkpoint _get_all_zero_checkpoints _get_all_zero_checkpoint_state_dicts""",
     "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
     "runtime.base_optimizer:ZeROOptimizer": """
         unregister_grad_acc_post_hooks get_param_comm_dtype _backward_active_depth""",
-    "runtime.bf16_optimizer:BF16_Optimizer": "update_hp_grads clear_lp_grads",
+    "runtime.bf16_optimizer:BF16_Optimizer": "update_hp_grads clear_lp_grads _link_all_hp_params",
     "runtime.fp16.fused_optimizer:FP16_Optimizer": "_update_scale _skip_invalid_grad_norm",
     "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "_update_scale _skip_invalid_grad_norm",
     "runtime.zero.stage_1_and_2": "all_gather_dp_groups",
     "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """
         _build_compact_grad_partition_buffer _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
-        has_overflow scaled_global_norm unscale_and_clip_grads""",
+        has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group _combined_grad_scale
         _grad_accumulation_dtype _get_fp32_grad_state_partition _unflatten_partitioned_parameters _update_scale
-        has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param""",
+        has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param get_full_hp_param
+        set_full_hp_param get_local_fp32_param set_local_hp_param _grad_scale_for_cpu_adam""",
     "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",
@@ -55,7 +59,7 @@ OF_INSTANCES = {
     "BF16_Optimizer": "_grad_acc_hooks bf16_groups fp32_groups_gradients fp32_groups_has_gradients",
     "DeepSpeedZeroOptimizer": """
         _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
-        check_grad_overflow use_grad_accum_attribute averaged_gradients""",
+        check_grad_overflow use_grad_accum_attribute averaged_gradients _param_slice_mappings elastic_checkpoint""",
     "DeepSpeedZeroOptimizer_Stage3": """
         _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients""",
@@ -67,9 +71,10 @@ OF_INSTANCES = {
 IN_SOURCE = {
     "runtime.zero.partition_parameters": """
         _external_params ds_id ds_numel ds_persist ds_process_group ds_secondary_tensor ds_shape ds_status ds_tensor
-        ds_zero_param_process_group""",
+        ds_zero_param_process_group ds_""",
     "runtime.zero.parameter_offload": "ds_param_alias",
     "runtime.zero.stage3": "ds_grad_is_ready",
+    "runtime.utils": "_backward_hook_managers preprocess_once_fn preprocess_per_tensor_fn",
     "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
 }
 SINCE = {"0.20.3": {"runtime.engine": "_replicated_kv_reducers"}}
