@@ -25,6 +25,7 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
+    _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
     autograd._get_sequence_nr autograd.graph.Node._sequence_nr ops.aten.mm.default._schema utils._device
@@ -122,6 +123,20 @@ def operator_arguments(overload: Any) -> list[Any]:
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """What it is a view of."""
     return tensor._base
+
+
+def may_be_in_function_forward() -> bool:
+    """True in the `forward` of an `autograd.Function`, and in a backward pass that it starts. Seldom elsewhere."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def output_sizes(node: Any) -> list[int]:
+    """The numbers of elements that the node's operation gave in forward."""
+    return [torch.Size(each.shape).numel() for each in node._input_metadata]
+
+
+# What `clip_grad_norm_` looks up at each call, and hands its parameters, the limit and the norm.
+CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 
 
 def version_of(tensor: torch.Tensor) -> int:
