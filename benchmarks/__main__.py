@@ -15,7 +15,7 @@ import torch
 from . import chart
 
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
-NAMES = ["kernels", "step", "memory", "reads", "accumulation", "overheads", "probe", "scaling"]
+NAMES = ["kernels", "step", "memory", "reads", "accumulation", "overheads", "probe", "scaling", "muon"]
 
 
 def launches(name: str, ranks: int, out: str) -> list[tuple[list[str], dict[str, str]]]:

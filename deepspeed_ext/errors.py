@@ -1,8 +1,13 @@
 """The package's errors. docs/errors.md says what to do about each."""
 
+from .log import escaped
+
 
 class DeepSpeedExtError(RuntimeError):
     """Base class of the package's errors."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(escaped, super().__str__().split("\n")))
 
 
 class ArgumentError(DeepSpeedExtError, ValueError):

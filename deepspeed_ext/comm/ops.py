@@ -34,6 +34,7 @@ class Vote(enum.IntFlag):
     HOOKS_BUCKETS = enum.auto()
     HAS_GRADIENTS = enum.auto()
     HAS_STEP_HOOKS = enum.auto()
+    HAS_MODEL_CHANGES = enum.auto()
     HOLDS_UNREDUCED = enum.auto()
     GIVES_WAY = enum.auto()  # if the ranks differ, this one raises and the others go on
 
