@@ -18,6 +18,7 @@ class MonitorSettings:
     every: int = 1
     path: str | PathLike[str] | None = "grads.jsonl"
     select: Any = None
+    samples: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,10 @@ def _read_monitor(value: Any, name: str) -> MonitorSettings:
     names_a_file = isinstance(path, str | PathLike) and PurePath(path).name not in ("", "..") and path != "auto"
     if path is not None and not names_a_file:
         raise _wrong(f"{name}.path", "a file's path, or null for no file", path)
-    return MonitorSettings(**{**block, "every": int(every)})
+    samples = 0 if block.get("samples") is None else block["samples"]
+    if isinstance(samples, bool) or (samples != 0 and (not _is_positive(samples) or samples != int(samples))):
+        raise _wrong(f"{name}.samples", "a whole number of samples to name in each record", samples)
+    return MonitorSettings(**{**block, "every": int(every), "samples": int(samples)})
 
 
 def _known_keys(block: Any, kind: type, name: str) -> dict[str, Any]:

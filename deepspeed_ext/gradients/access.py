@@ -1,16 +1,26 @@
 """`engine.grads`: the training window's gradients, for reading and writing."""
 
+import enum
 import math
+import numbers
 from typing import Protocol
 
 import torch
 
+from ..comm.ops import Op, Vote
 from ..errors import ArgumentError, RankMismatchError
+from ..reduction.gather import start_gather
+from ..reduction.reshard import average_into_parts, reshard
+from . import phase
 from .grad_norm import NonFinite
-from .param_index import Named, Param, ParamIndex
+from .param_index import Named, Param, ParamIndex, Select
 from .reader import GradientReader
 from .statistics import measure
 from .window import Window
+
+
+class Kind(enum.Enum):
+    ADD = "add a probe's gradients"
 
 
 class Rules(Protocol):
@@ -18,6 +28,7 @@ class Rules(Protocol):
 
     def check_readable(self, call: str) -> None: ...
     def discard(self) -> None: ...
+    def note_addition(self) -> None: ...
 
 
 class Gradients(GradientReader):
@@ -58,6 +69,45 @@ class Gradients(GradientReader):
                 f"(norm {told}). Pass the same whole gradient on every rank."
             )
         self._window.replace(dict.fromkeys(request.layouts.values(), value))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def add(self, other: GradientReader, alpha: float = 1.0, select: Select = None) -> None:
+        """Add `alpha` times a probe's gradients to the window, which this opens if need be."""
+
+        def describe() -> str:
+            self._rules.check_readable("grads.add()")
+            self._window.phases.require("grads.add()", phase.BORROW)
+            if other is self:
+                raise ArgumentError("grads.add() takes a probe's `grads`, not the engine's own.")
+            number = alpha.item() if isinstance(alpha, torch.Tensor) and alpha.numel() == 1 else alpha
+            if not isinstance(number, numbers.Real) or not math.isfinite(number):
+                raise ArgumentError(f"alpha must be a finite number, not {alpha!r:.60}.")
+            return f", alpha={float(number):.6g}"
+
+        window, kernels = self._window, self._comm.kernels
+        own, others = self._request_with(other, "add", select, describe, may_be_empty=True)
+        window.sync(Op(Kind.ADD), Vote.HAS_GRADIENTS)
+        for bucket, names in self._buckets(own):
+            sources = [others.layouts[name] for name in names]
+            parts = other._parts(sources, unsynced=False)
+            if sources[0].group.size == bucket.group.size:
+                parts = reshard(parts, sources, bucket)
+            else:
+                parts = average_into_parts(parts, bucket, kernels)
+            if bucket.replicated:
+                flat = torch.empty(bucket.numel, dtype=torch.float32, device=self._comm.device)
+                added = start_gather(bucket, parts, flat, kernels, float(alpha))()
+                wholes = self._gather(bucket.layouts, False, lambda ranks: None)
+                window.replace(
+                    {each: wholes[each].add_(more) for each, more in zip(bucket.layouts, added, strict=True)}
+                )
+                continue
+            for layout, part in zip(bucket.layouts, parts, strict=True):
+                store = window.reducer.reduced.own_part(layout)
+                store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
+        window.hooks.edited.update(own.layouts.values())
+        self._rules.note_addition()
 
     def _check_readable(self, call: str) -> None:
         self._rules.check_readable(call)

@@ -1,6 +1,8 @@
 """A forward and backward whose gradients go to a window of their own."""
 
 import contextlib
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +14,9 @@ from ..errors import ArgumentError, WindowError
 from ..reduction.layout import ShardLayout
 from .outputs import graph_outputs
 from .param_index import Named, ParamIndex, Select
+from .per_sample.against import Against
 from .phase import Phase
-from .reader import GradientReader
+from .reader import GradientReader, Request
 from .storage import InGrad, Storage
 from .window import Window
 
@@ -30,7 +33,8 @@ class _ProbeStorage(Storage):
 
     def allocate(self) -> None:
         for layout in self._layouts[len(self.stores) :]:
-            self.stores[layout] = torch.empty(layout.chunk, dtype=layout.accum_dtype, device=self._training.comm.device)
+            numel = layout.chunk if layout.placement is None else layout.stop - layout.start
+            self.stores[layout] = torch.empty(numel, dtype=layout.accum_dtype, device=self._training.comm.device)
 
     def is_final(self, param: torch.Tensor) -> bool:
         return self._training.storage.is_final(param)
@@ -41,10 +45,37 @@ class _ProbeStorage(Storage):
             yield
 
 
-class _ProbeReader(GradientReader):
+class ProbeReader(GradientReader):
     def __init__(self, window: Window, param_index: ParamIndex, selected: Named) -> None:
         super().__init__(window, param_index, "probe.grads")
         self._selected = {id(param) for param in selected.values()}
+
+    def as_against(self, param_index: ParamIndex, busy: Window, choose: Callable[[], Named]) -> tuple[Named, Against]:
+        """For `engine.per_sample`: the parameters that `choose` gives, and a way to these gradients of them."""
+        call, selected = "engine.per_sample", {}
+
+        def common() -> Named:
+            if param_index is not self._param_index:
+                raise ArgumentError("`against` is from a probe of another engine.")
+            if busy is self._window:
+                raise ArgumentError("`against` must be from a probe that has ended. This one's gradients still change.")
+            selected.update(choose())
+            if not (params := {name: param for name, param in selected.items() if self._has_gradient(param)}):
+                raise ArgumentError("`against` has no gradient for any of the selection. Name it in engine.probe().")
+            return params
+
+        is_sharded = any(layout.group.size > 1 for layout in self._window.layouts)
+        request = self._request("", common, call=call) if is_sharded else self._own_request(call, common())
+        batches = [
+            {name: request.layouts[name] for name in batch if name in request.layouts}
+            for batch in self._batches(request)
+        ]
+        gather = functools.partial(self._gather, unsynced=False, reader_among=lambda ranks: None)
+        return selected, Against(batches, gather, self._comm.rank_sync if is_sharded else None)
+
+    def _own_request(self, call: str, params: Named) -> Request:
+        self._check_readable(f"{call}(against=...)")
+        return Request(params, self._layouts_for(params), False, [])
 
     def _has_gradient(self, param: torch.Tensor) -> bool:
         return id(param) in self._selected
@@ -78,12 +109,28 @@ class ProbeReceiver:
     ) -> None:
         self._selected = {id(param) for param in selected.values()}
         self._training = training
+        self.trainable = {param for param in param_index.params.values() if param.requires_grad}
+        self._in_graph: Counter[torch.Tensor] = Counter()
         self._frozen = [name for name, param in selected.items() if not param.requires_grad]
         self._mark: object | None = object()  # on the graphs that are built inside, for as long as the probe lasts
         self.window = Window(comm, _ProbeStorage(layouts, training))
         self.window.on_stray_gradient = lambda layout: self._join_backward()
         self.window.add(layouts)
-        self.probe = Probe(_ProbeReader(self.window, param_index, selected))
+        self.probe = Probe(ProbeReader(self.window, param_index, selected))
+
+    def has_selected(self, param: torch.Tensor) -> bool:
+        return id(param) in self._selected
+
+    @contextlib.contextmanager
+    def in_graph(self, params: list[torch.Tensor]) -> Iterator[None]:
+        """A block in which these are not spared their gradients, though only the selection's are kept."""
+        self._in_graph.update(params)
+        for param in params:
+            param.requires_grad_()
+        try:
+            yield
+        finally:
+            self._in_graph.subtract(params)
 
     def see_outputs(self, outputs: Any) -> None:
         for output in graph_outputs(outputs) if self._frozen else ():
@@ -130,7 +177,7 @@ class ProbeReceiver:
                 param.requires_grad_(param in spared or id(param) in self._selected)
                 if param.requires_grad and id(param) not in self.window.layout_of:
                     undo.enter_context(param.register_post_accumulate_grad_hook(_drop_gradient))
-            _spare_gradients(model, spared, undo)
+            _spare_gradients(model, spared, self._in_graph, undo)
             undo.enter_context(model.register_forward_hook(self._watch_outputs))
             yield
 
@@ -163,7 +210,9 @@ class ProbeReceiver:
         self.window.detach()
 
 
-def _spare_gradients(model: torch.nn.Module, spared: set[torch.nn.Parameter], undo: contextlib.ExitStack) -> None:
+def _spare_gradients(
+    model: torch.nn.Module, spared: set[torch.nn.Parameter], but: Counter[torch.Tensor], undo: contextlib.ExitStack
+) -> None:
     """Freezes a layer's weights for its own forward only, where its output can be kept in the graph.
 
     A weight that is read anywhere else may be all that ties a reentrant checkpoint into the graph.
@@ -172,7 +221,7 @@ def _spare_gradients(model: torch.nn.Module, spared: set[torch.nn.Parameter], un
     def switch(params: list[torch.nn.Parameter], on: bool) -> Callable[..., None]:
         def hook(*unused: Any) -> None:
             for param in params:
-                param.requires_grad_(on)
+                param.requires_grad_(on or but[param] > 0)
 
         return hook
 

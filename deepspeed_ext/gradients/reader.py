@@ -14,6 +14,7 @@ from ..errors import ArgumentError, RankMismatchError, UnsupportedError, WindowE
 from ..reduction.bucket import Bucket, fill_buckets
 from ..reduction.gather import gather_buckets, start_gather
 from ..reduction.layout import ShardLayout
+from ..reduction.reshard import reshard
 from . import export, phase
 from .param_index import Named, Param, ParamIndex, Select
 from .statistics import NO_ELEMENTS, GradStats, combine, grad_stats, measure
@@ -86,6 +87,34 @@ class GradientReader:
             name: math.sqrt(rows[name][0]) / scale if name in rows else 0.0 if self._has_gradient(param) else None
             for name, param in request.params.items()
         }
+
+    def global_norm(self, select: Select = None) -> float:
+        """The L2 norm of all the selected gradients together."""
+        rows = self._measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
+        return math.sqrt(sum(row[0] for row in rows.values())) / self._window.storage.loss_scale()
+
+    @torch.no_grad()
+    def dot(self, other: "GradientReader", select: Select = None) -> float:
+        """The dot product with another `grads` of the same engine, over the selected parameters that both have."""
+        own, others = self._request_with(other, "dot", select)
+        if not own.layouts:
+            return 0.0
+        (first, ours), (second, theirs) = (self, own), (other, others)
+        if _is_sharded(ours) and not _is_sharded(theirs):
+            (first, ours), (second, theirs) = (second, theirs), (first, ours)
+        layouts: list[ShardLayout] = []
+        products: list[torch.Tensor] = []
+        for bucket, names in first._buckets(ours):
+            sources = [theirs.layouts[name] for name in names]
+            if sources[0].group.size == bucket.group.size:
+                parts = reshard(second._parts(sources, theirs.unsynced), sources, bucket)
+            else:  # each rank has a whole gradient of its own, and so a result of its own
+                wholes = second._gather(sources, theirs.unsynced, lambda ranks: None)
+                parts = [wholes[source].view(-1) * second._window.storage.loss_scale() for source in sources]
+            products += map(torch.dot, first._parts(bucket.layouts, ours.unsynced), parts)
+            layouts += bucket.layouts
+        total = combine(layouts, torch.stack(products).double()[:, None]).sum().item()
+        return total / self._window.storage.loss_scale() / other._window.storage.loss_scale()
 
     def stats(self, select: Select = None) -> dict[str, GradStats | None]:
         """Each gradient's norm, largest magnitude, mean, share of zeros and count of non-finite values, by name."""
@@ -175,9 +204,14 @@ class GradientReader:
         return layouts
 
     def _request(
-        self, method: str, choose: Callable[[], Named], arguments: str = "", detail: Callable[[], Any] = lambda: None
+        self,
+        method: str,
+        choose: Callable[[], Named],
+        arguments: str = "",
+        detail: Callable[[], Any] = lambda: None,
+        call: str | None = None,
     ) -> Request:
-        call = f"{self._label}.{method}"
+        call = call or f"{self._label}.{method}"
         self._window.phases.require(f"{call}()", phase.REDUCE)  # the other ranks cannot be asked now
 
         def prepare() -> tuple[tuple[Named, dict[str, ShardLayout]], str, Any]:
@@ -188,6 +222,45 @@ class GradientReader:
 
         chosen, answers = agree_on_call(self._comm.rank_sync, self._comm.call_timeout, call, prepare)
         return Request(*chosen, any(unsynced for unsynced, _ in answers), [detail for _, detail in answers])
+
+    def _request_with(
+        self, other: Any, method: str, select: Select, arguments: Callable[[], str] = str, may_be_empty: bool = False
+    ) -> tuple[Request, Request]:
+        """Ours and `other`'s, for the selected parameters that both have. `arguments` checks and describes the rest."""
+        call = f"{self._label}.{method}"
+        self._window.phases.require(f"{call}()", phase.REDUCE)
+
+        def prepare() -> tuple[tuple[Named, list[dict[str, ShardLayout]]], str, Any]:
+            if not isinstance(other, GradientReader):
+                raise ArgumentError(f"{call}() takes the `grads` of a probe or engine, not a {type(other).__name__}.")
+            if other._param_index is not self._param_index:
+                raise ArgumentError(f"{call}() takes gradients of the same engine, and these are another's.")
+            chosen = self._select(select)
+            params = {name: p for name, p in chosen.items() if self._has_gradient(p) and other._has_gradient(p)}
+            if not params:
+                raise ArgumentError(f"{call}() found no selected parameter for which both have a gradient.")
+            for reader in (other,) if may_be_empty else (self, other):
+                reader._check_readable(f"{call}()")
+            layouts = [reader._layouts_for(params) for reader in (self, other)]
+            averaged = any(layout.group.size > 1 for layout in layouts[1].values())
+            described = f"{other._label}{' with average=False' * (not averaged)}{arguments()}, {name_arguments(params)}"
+            return (params, layouts), described, [self._holds_unreduced(), other._holds_unreduced()]
+
+        (params, layouts), answers = agree_on_call(self._comm.rank_sync, self._comm.call_timeout, call, prepare)
+        own, others = (Request(params, layouts[i], any(answer[i] for answer in answers), []) for i in (0, 1))
+        return own, others
+
+    def _buckets(self, request: Request) -> Iterator[tuple[Bucket, list[str]]]:
+        name_of = {layout: name for name, layout in request.layouts.items()}
+        for bucket in fill_buckets(name_of, self._batch_size):
+            yield bucket, [name_of[layout] for layout in bucket.layouts]
+
+    def _parts(self, layouts: list[ShardLayout], unsynced: bool) -> list[torch.Tensor]:
+        """This rank's, in fp32 on the training device, and still loss-scaled."""
+        parts: dict[ShardLayout, torch.Tensor] = {}
+        for bucket in fill_buckets(layouts, self._batch_size):
+            parts.update(zip(bucket.layouts, self._reducer.own_parts(bucket, unsynced), strict=True))
+        return [parts[layout].to(self._comm.device, torch.float32) for layout in layouts]
 
     def _without_layout(self, param: torch.Tensor) -> torch.Tensor | None:
         if not self._has_gradient(param):
@@ -287,6 +360,10 @@ class GradientReader:
         return {
             layout: whole for bucket, finish in started for layout, whole in zip(bucket.layouts, finish(), strict=True)
         }
+
+
+def _is_sharded(request: Request) -> bool:
+    return any(layout.group.size > 1 for layout in request.layouts.values())
 
 
 @contextlib.contextmanager

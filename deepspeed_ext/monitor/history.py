@@ -9,7 +9,7 @@ import numpy
 from numpy.typing import NDArray
 
 from ..errors import ArgumentError
-from .lines import DamagedLine, Line, OtherVersion, Place, parse_line
+from .lines import DamagedLine, Line, OtherVersion, Place, Sample, parse_line
 from .records import VERSION
 
 LONGEST_LINE = 1 << 27  # bytes; a record of 100,000 parameters takes about half
@@ -32,6 +32,7 @@ class Run:
     nonfinite: dict[int, list[Place]]  # by step, leaving out routine overflows of the loss scale
     overflows: int
     discarded: dict[int, float]  # the global norm by step
+    samples: list[list[Sample]]  # for each step
 
 
 @dataclass
@@ -182,4 +183,5 @@ def _run_of(stretch: _Stretch) -> Run:
         nonfinite={line.step: line.nonfinite for line in lines if line.nonfinite and not line.is_overflow},
         overflows=sum(line.is_overflow for line in lines),
         discarded={line.step: line.global_norm for line in lines if line.is_discarded},
+        samples=[line.samples for line in lines],
     )

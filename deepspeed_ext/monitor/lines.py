@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -25,6 +25,13 @@ class OtherVersion(DamagedLine):
     """A record, but of a format that this release does not know."""
 
 
+class Sample(NamedTuple):
+    rank: int
+    micro_step: int
+    row: int
+    norm: float
+
+
 @dataclass
 class Line:
     """Missing and non-finite figures are NaN."""
@@ -40,6 +47,7 @@ class Line:
     nonfinite: list[Place]
     is_overflow: bool
     is_discarded: bool
+    samples: list[Sample]  # the largest first
 
 
 def parse_line(data: bytes) -> Line:
@@ -63,6 +71,7 @@ def parse_line(data: bytes) -> Line:
         nonfinite=_places(record.get("nonfinite") or []),
         is_overflow=bool(record.get("loss_scale_overflow")),
         is_discarded=bool(record.get("skipped")),
+        samples=_samples(record.get("samples") or []),
     )
 
 
@@ -101,6 +110,15 @@ def _norms(values: list[Any]) -> NDArray[numpy.float64]:
         if norms.dtype == float and ((norms >= 0) & (norms < math.inf)).all():
             return norms
     return numpy.array([_figure(value, "a norm") for value in values], float)
+
+
+def _samples(records: Any) -> list[Sample]:
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise DamagedLine('"samples" is not a list of samples')
+    return [
+        Sample(_count(r, "rank"), _count(r, "micro_step"), _count(r, "row"), _figure(r.get("norm"), "a sample's norm"))
+        for r in records
+    ]
 
 
 def _places(records: Any) -> list[Place]:

@@ -21,6 +21,7 @@ from ..settings import BLOCK, MonitorSettings
 from .log_file import LogFile
 from .noise import NoiseScale, sum_of_squared_shares
 from .records import FIRST_DETAIL, Record
+from .samples import SampleWatch
 
 
 class Outcome(enum.Enum):
@@ -47,6 +48,7 @@ class Recorder:
         self.listeners: list[Callable[[Record], None]] = []
         self._run = secrets.token_hex(4)  # not from `random`, which the program seeds
         self._start = self._last_step = 0
+        self.samples = SampleWatch(settings.samples, window) if settings.samples else None
 
     def begin_update(self, step: int) -> None:
         if step != self._last_step + 1:  # a checkpoint has been loaded
@@ -62,6 +64,7 @@ class Recorder:
         """`batch_size` counts the samples of one backward pass on all ranks."""
         if result.layouts != self._layouts:
             self._lay_out(result.layouts)
+        samples = self.samples.largest() if self.samples else []
         columns = self._measure(result)
         if not self._own:
             return
@@ -72,8 +75,8 @@ class Recorder:
             if result.is_finite and outcome is Outcome.AS_USUAL:
                 shares = sum_of_squared_shares(window.synced_at, self._ranks)
                 unedited = numpy.array([self._layouts[i] not in window.hooks.edited for i in self._own])
-                samples = window.backwards * batch_size
-                self._noise.add(squares / scale**2, pieces / scale**2, shares, unedited, samples)
+                count = window.backwards * batch_size
+                self._noise.add(squares / scale**2, pieces / scale**2, shares, unedited, count)
             norms = numpy.sqrt(squares) / scale
             tables = {
                 "norm": norms,
@@ -92,6 +95,7 @@ class Recorder:
             "nonfinite": [record._asdict() for record in nonfinite],
             "loss_scale_overflow": outcome is Outcome.OVERFLOW,
             "skipped": outcome is Outcome.DISCARDED,
+            **({"samples": samples} if samples else {}),
         }
         shown = {field: (self._names, values[self._shown].tolist()) for field, values in tables.items()}
         by_layer = self._noise.by_layer()

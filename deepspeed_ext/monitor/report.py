@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from ..log import listing, nonfinite_places, printable
 from .history import History, Run
+from .lines import Sample
 
 DRIFT = 100  # between the medians of the first and the last tenth of the records
 OUT_OF_LINE = 1e4  # between a parameter's last tenth and the median parameter's
 SPIKE = 10  # above the medians of the records just before and just after
 _NEIGHBOURS = 10
-_SHOWN, _WIDEST = 10, 100
+_SHOWN, _SAMPLES_SHOWN, _WIDEST = 10, 3, 100
 
 Array = NDArray[numpy.float64]
 
@@ -46,7 +47,10 @@ def _verdict(run: Run) -> str:
     with warnings.catch_warnings(), numpy.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
         vanishing, exploding = _drifts(run)
-        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run)}
+        ratios = _spike_ratios(run.norms)
+        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run, ratios)}
+        if any(run.samples):
+            sections["Samples at spikes"] = _samples_at_spikes(run, ratios)
     lines = _summary(run)
     for title, findings in sections.items():
         lines += ["", f"{title}: {len(findings) or 'none'}"]
@@ -109,10 +113,10 @@ def _median_of_last(column: Array, count: int) -> float:
     return float(numpy.median(column[numpy.isfinite(column)][-count:]))
 
 
-def _spikes(run: Run) -> list[Finding]:
-    norms, count = run.norms, len(run.norms)
-    if count < 3:
-        return []
+def _spike_ratios(norms: Array) -> Array:
+    """Each norm over what is usual in its column at about that time."""
+    if (count := len(norms)) < 3:
+        return numpy.zeros_like(norms)
     # Medians of blocks stand in for a sliding median, which would take far longer.
     size = min(_NEIGHBOURS, max(count // 3, 1))
     starts = [min(start, count - size) for start in range(0, count, size)]
@@ -122,14 +126,37 @@ def _spikes(run: Run) -> list[Finding]:
     around[:-1] = numpy.fmax(around[:-1], blocks[1:])
     around[0] = numpy.fmax(around[0], numpy.nanmin(norms[:2], axis=0))  # a run may well start high
     usual = numpy.fmax(around, blocks if size > 2 else numpy.nan).repeat(size, axis=0)[:count]
-    ratios = numpy.where((usual > 0) & numpy.isfinite(norms), norms / usual, 0)
-    findings = []
+    return numpy.where((usual > 0) & numpy.isfinite(norms), norms / usual, 0)
+
+
+def _spikes(run: Run, ratios: Array) -> list[Finding]:
+    norms, findings = run.norms, []
     for column in numpy.flatnonzero(ratios.max(axis=0, initial=0) >= SPIKE):
         row, times = ratios[:, column].argmax(), (ratios[:, column] >= SPIKE).sum()
         detail = f"{norms[row, column]:.3g} at step {run.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
         detail += f" ({times} spikes in all)" if times > 1 else ""
         findings.append(Finding(ratios[row, column], run.names[column], detail))
     return findings
+
+
+def _samples_at_spikes(run: Run, ratios: Array) -> list[Finding]:
+    """Also where only the largest sample spikes, as in a large batch, and at NaN and updates that a hook skipped."""
+    largest = numpy.array([[samples[0].norm if samples else numpy.nan] for samples in run.samples])
+    own_ratios = _spike_ratios(largest)[:, 0]
+    severities = numpy.fmax(ratios.max(axis=1, initial=0), own_ratios)
+    findings = []
+    for step, samples, severity, ratio in zip(run.steps, run.samples, severities, own_ratios, strict=True):
+        if samples and (severity >= SPIKE or step in run.nonfinite or step in run.discarded):
+            first, *others = map(_describe, samples[:_SAMPLES_SHOWN])
+            detail = first + f", {ratio:.0f} times the usual largest" * bool(ratio >= 2)
+            detail += "".join(f"; {other}" for other in others)
+            findings.append(Finding(numpy.inf if step in run.nonfinite else severity, f"step {step}", detail))
+    return findings
+
+
+def _describe(sample: Sample) -> str:
+    norm = f"norm {sample.norm:.3g}" if numpy.isfinite(sample.norm) else "NaN or Inf"
+    return f"rank {sample.rank}, micro-step {sample.micro_step}, row {sample.row}: {norm}"
 
 
 def _middle(block: Array) -> Array:

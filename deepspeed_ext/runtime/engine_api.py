@@ -12,8 +12,11 @@ from ..gradients import phase
 from ..gradients.access import Gradients
 from ..gradients.hooks import GradHook, check_callable
 from ..gradients.param_index import Select
+from ..gradients.per_sample.results import Samples
 from ..gradients.probe import Probe
+from ..gradients.reader import GradientReader
 from .probing import probing
+from .sampling import sampling, watch_samples
 from .training import Training
 
 
@@ -53,6 +56,25 @@ class EngineApi(DeepSpeedEngine):
         `probe.grads` has the gradients of `select`, averaged over the data-parallel ranks unless `average` is false.
         """
         return probing(self._training_for("engine.probe()"), select, average)
+
+    def per_sample(
+        self, select: Select = None, against: GradientReader | None = None
+    ) -> contextlib.AbstractContextManager[Samples]:
+        """A block around forward and backward that measures each sample's gradient. Training is unchanged.
+
+        It yields their norms, and their dot products with `against`, which is a probe's `grads`.
+        """
+        return sampling(self._training_for("engine.per_sample()"), select, against)
+
+    def forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        if self._training is not None:
+            watch_samples(self._training)
+        return super().forward(*inputs, **kwargs)
+
+    def destroy(self) -> None:
+        if self._training and (recorder := self._training.recorder) and recorder.samples:
+            recorder.samples.close()
+        super().destroy()
 
     def _training_for(self, call: str) -> Training:
         if self._training is None:

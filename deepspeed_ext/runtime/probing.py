@@ -42,11 +42,15 @@ def probing(training: Training, select: Select, average: bool) -> Iterator[Probe
 
     alone = CommGroup.of(None)
     layouts: list[ShardLayout] = []
+    # Sharded as training's gradients are, if it has them all, so that `dot` and `add` need move nothing.
+    trained = [training.window.layout_of.get(id(param)) for param in selected.values() if full_shape(param).numel()]
+    placements = {id(each.param): each.placement for each in trained if each} if is_shared and all(trained) else {}
     for name, param in selected.items():
         group, divisor = (stage.group_of(param), stage.divisor_of(param)) if is_shared else (alone, 1.0)
         gradient: Any = {"name": name, "index": len(layouts), "divisor": divisor, "fixed_accum_dtype": torch.float32}
         if full_shape(param).numel():
-            layouts.append(ShardLayout(param, full_shape(param), group, torch.float32, **gradient))
+            place = placements.get(id(param))
+            layouts.append(ShardLayout(param, full_shape(param), group, torch.float32, place, **gradient))
     if not is_shared:
         comm = dataclasses.replace(comm, group=alone, paced=False)
 

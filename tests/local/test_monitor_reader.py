@@ -180,3 +180,14 @@ def test_nonsense_gives_a_report_or_a_message(draws, plots, read, tmp_path):
             assert seed >= plots or draw(found, tmp_path / "out.png")
         assert text.replace("\n", "").isprintable(), seed
     assert reports > draws * 0.8
+
+
+def test_samples_are_shown_where_only_they_spike_and_checked_like_all_else(read):
+    def samples(norm):
+        return [{"rank": 1, "micro_step": 2, "row": 3, "norm": norm}, {"rank": 0, "micro_step": 0, "row": 0, "norm": 1}]
+
+    lines = [line(step, samples=samples(50.0 if step == 4 else 2.0)) for step in range(1, 10)]
+    report = write_report(read([*lines, line(10, samples=[3]), line(11, samples=samples("large"))]))
+    assert "Spikes: none" in report and 'damaged: 2 (line 10: "samples" is not' in report
+    assert "step 4  rank 1, micro-step 2, row 3: norm 50, 25 times the usual largest; rank 0, micro-step 0" in report
+    assert "Samples" not in write_report(read([line(1)]))

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from deepspeed_ext.errors import ArgumentError, UnsupportedError, WindowError
 from deepspeed_ext.gradients.param_index import ParamIndex
 from deepspeed_ext.gradients.per_sample import products, taps
-from deepspeed_ext.gradients.per_sample.capture import Capture
+from deepspeed_ext.gradients.per_sample.capture import Capture, Host
 from deepspeed_ext.gradients.per_sample.results import Findings, Samples
 
 B = 4
@@ -38,11 +38,11 @@ def fallbacks(monkeypatch):
 def per_sample(model, select=None, against=None, scale=1.0):
     index = ParamIndex(model, torch.Tensor.size)
     selected = index.many(select)
-    weights = [name for name, param in selected.items() if param.requires_grad]
-    findings = Findings(model, selected, weights, against, torch.device("cpu"))
-    shapes = {name: param.shape for name, param in selected.items()}
+    frozen = {id(param) for param in model.parameters() if not param.requires_grad}
+    findings = Findings(model, selected, frozen, against, torch.device("cpu"))
+    shapes = {name: param.shape for name, param in selected.items() if param.requires_grad}
     reading = against and (lambda: contextlib.nullcontext(against.get))
-    with Capture(findings, shapes, lambda: scale, reading).active():
+    with Capture(findings, shapes, Host(lambda: scale, against=reading)).active():
         yield Samples(findings, index.many)
 
 
@@ -454,12 +454,22 @@ def test_passes_are_concatenated_in_the_order_of_their_forwards(kind):
     torch.testing.assert_close(samples.global_norm(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("kind", ["positions", "einsum", "nested checkpoints", "nested reentrant checkpoints"])
+def test_two_blocks_at_once(kind):
+    model = odd_net(FORWARDS[kind])
+    losses = squares(model, torch.randn(B, 4, 4))
+    with per_sample(model) as outer:
+        expected = check(model, losses).global_norm()
+    torch.testing.assert_close(outer.global_norm()[-B:], expected)
+
+
 def test_each_backward_through_a_retained_graph_is_a_pass():
     model, x = odd_net(FORWARDS["used twice"]), torch.randn(B, 4, 4)
     with per_sample(model) as samples:
         loss = model(x).sum()
         loss.backward(retain_graph=True)
-        torch.autograd.grad(3 * loss, list(model.a.parameters()))
+        (3 * loss).backward()
     first, second = samples.global_norm().chunk(2)
     torch.testing.assert_close(3 * first, second)
 

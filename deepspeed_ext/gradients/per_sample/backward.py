@@ -20,16 +20,16 @@ from ..._torch import AccumulateGrad, keeps_graph, node_number, without_autocast
 from . import problems
 from .products import Products, add_share
 from .results import Pass
-from .rows import Batch, Rows
+from .rows import Batch, Owner, Rows
 from .shares import Share, Sliced
-from .taps import MIXES, TAPS, Edge, NotAvailable, Source, Tap
+from .taps import MIXES, Edge, NotAvailable, Source, Tap
 
 
 class Backward:
     def __init__(
         self,
         weights: dict[int, Source],
-        owner: object,
+        owner: Owner,
         scale: float,
         against: Callable[[str], torch.Tensor | None] | None,
         around_function: Callable[[Any], list[Any]],
@@ -52,7 +52,7 @@ class Backward:
 
     def survey(self, roots: Iterable[Edge], batches: Iterable[Batch] = ()) -> None:
         """See Note [Audit]. `batches` are those that may have a part in the graph."""
-        stack = [(node, number, _is_pure(node, number)) for node, number in roots if node is not None]
+        stack = [(node, number, self._is_pure(node, number)) for node, number in roots if node is not None]
         seen: set[Any] = set()
         uses: Counter[str] = Counter()
         functions: list[Any] = []
@@ -65,11 +65,10 @@ class Backward:
                 continue
             notes, tap = node.metadata, None
             if notes:
-                if MIXES in notes and (node, MIXES) not in seen:
+                if (place := notes.get((self._owner, MIXES))) and (node, MIXES) not in seen:
                     seen.add((node, MIXES))
-                    self._hooks.append(node.register_prehook(functools.partial(self._on_mixing, notes[MIXES])))
-                if (tap := notes.get(TAPS, {}).get(number)) is not None and tap.owner is not self._owner:
-                    tap = None
+                    self._hooks.append(node.register_prehook(functools.partial(self._on_mixing, place)))
+                tap = notes.get((self._owner, number))
             if tap is not None and tap.layout is None and not is_tapped:
                 self._blame(tap, problems.NO_ROW)
             if (tap or node) in seen:
@@ -191,8 +190,7 @@ class Backward:
         else:
             self._troubles.setdefault(key, problem)
 
-
-def _is_pure(node: Any, number: int) -> bool:
-    """A regulariser may have a backward pass of its own."""
-    tap = node.metadata.get(TAPS, {}).get(number)
-    return tap is not None and tap.is_pure
+    def _is_pure(self, node: Any, number: int) -> bool:
+        """A regulariser may have a backward pass of its own."""
+        tap = node.metadata.get((self._owner, number))
+        return tap is not None and tap.is_pure

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from ... import _torch
 from ...patching import Patches
-from ..window import hookable
 from . import problems
 from .backward import Backward
 from .calls import Call, describe, tensors_in
 from .inputs import row_inputs
 from .results import Findings
-from .rows import Batch, Rows, mark_input
+from .rows import Batch, Owner, Rows, mark_input
 from .tapping import Tapper
 from .taps import MIXES, Edge, Source, anchor_of
 from .tracking import Tracker
@@ -29,25 +28,30 @@ _INERT = frozenset(
     "is_leaf requires_grad grad grad_fn data set len bool item tolist element_size data_ptr untyped_storage "
     "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base".split()
 )
-_AUTOGRAD_GRAD = torch.autograd.grad  # which has the name of `Tensor.grad`
 _describe = functools.lru_cache(4096)(describe)
+_slots: set[int] = set()  # of the captures that are open
+_eager = contextlib.ExitStack()
 
 
-class Against(Protocol):
-    def __call__(self) -> contextlib.AbstractContextManager[Callable[[str], torch.Tensor | None]]:
-        """For one backward pass: a way to each weight's whole gradient, which is asked for in backward's order."""
+class Host(NamedTuple):
+    """What a capture needs of the engine."""
+
+    scale: Callable[[], float]  # by which the backward pass that is about to start has been scaled
+    is_paused: Callable[[], bool] = lambda: False
+    after_backward: Callable[[Findings], None] = lambda findings: None
+    # A block around one backward pass, in which it gives each weight's whole gradient to multiply with.
+    against: Callable[[], contextlib.AbstractContextManager[Callable[[str], torch.Tensor | None]]] | None = None
 
 
 class Capture(TorchFunctionMode):
-    """`scale` gives the factor by which the backward pass that is about to start has been scaled."""
+    """Owns the forward passes and the backward pass under way. `shapes` has the true shapes of the weights."""
 
-    def __init__(
-        self, findings: Findings, shapes: dict[str, torch.Size], scale: Callable[[], float], against: Against | None
-    ) -> None:
+    def __init__(self, findings: Findings, shapes: dict[str, torch.Size], host: Host) -> None:
         super().__init__()
-        self._findings, self._scale, self._against = findings, scale, against
-        self._weights = {id(findings.selected[name]): Source(name, shapes[name]) for name in findings.weights}
-        self._tracker = Tracker()
+        self._findings, self._host, self._is_paused = findings, host, host.is_paused
+        self._weights = {id(findings.selected[name]): Source(name, shape) for name, shape in shapes.items()}
+        self._slot = min(set(range(len(_slots) + 1)) - _slots)
+        self._tracker = Tracker(Owner(self._slot))
         self._tapper = Tapper(self._weights, self._tracker)
         self._batches: list[Batch] = []
         self._forwards: list[Batch | None] = []  # the model's calls under way
@@ -61,15 +65,14 @@ class Capture(TorchFunctionMode):
             undo.callback(patches.undo)
             patches.add_hook(model.register_forward_pre_hook(self._begin_forward, with_kwargs=True))
             patches.add_hook(model.register_forward_hook(self._end_forward, always_call=True))
-            for name in self._findings.weights:
-                with hookable(param := self._findings.selected[name]):  # a probe freezes weights between their uses
-                    patches.add_hook(
-                        param.register_post_accumulate_grad_hook(functools.partial(self._on_arrival, name))
-                    )
+            for name, param in self._findings.selected.items():
+                if id(param) in self._weights:
+                    hook = functools.partial(self._on_arrival, name)
+                    patches.add_hook(param.register_post_accumulate_grad_hook(hook))
             if F.linear is not _torch.builtin_linear:  # ZeRO-3 has put an autograd function there
                 patches.set(F, "linear", _visible(F.linear, "linear"))
             patches.set(torch.autograd, "backward", _visible(torch.autograd.backward, "backward"))  # for older torch
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(_holding(self._slot))
             # Beneath the program's modes, so that their blocks need not nest with this one.
             _torch.change_function_modes(lambda modes: [self, *modes])
             undo.callback(_torch.change_function_modes, lambda modes: [mode for mode in modes if mode is not self])
@@ -77,10 +80,10 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, in_place = _describe(func)
-        if name in _INERT and func is not _AUTOGRAD_GRAD:
+        if name in _INERT or self._is_paused():
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if name in ("backward", "grad"):
+        if name == "backward":
             return self._run_backward(Call(name, func, args, kwargs, False))
         if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
             with self:  # its parts have rules
@@ -125,17 +128,17 @@ class Capture(TorchFunctionMode):
             for output in call.outputs(result):
                 if output.grad_fn is not None:
                     (node, _), _ = anchor_of(output, True)
-                    node.metadata[MIXES] = _running_module(self._findings.model)
+                    node.metadata[self._tracker.owner, MIXES] = _running_module(self._findings.model)
 
     def _begin_forward(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self._forwards.append(None)
-        if len(self._forwards) > 1 or self._backward is not None or not torch.is_grad_enabled():
+        if len(self._forwards) > 1 or self._is_paused() or self._backward is not None or not torch.is_grad_enabled():
             return None
         with _torch.without_function_modes():
             inputs = row_inputs(model, args, kwargs)
         if not inputs:
             return None
-        batch = self._tracker.new_batch(inputs[0].shape[0], len(self._batches))
+        batch = Batch(inputs[0].shape[0], len(self._batches), self._tracker.owner)
         self._batches.append(batch)
         views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
         self._forwards[0], self._tracker.in_model = batch, True
@@ -159,7 +162,7 @@ class Capture(TorchFunctionMode):
             self._tracker.in_model = False
 
     def _run_backward(self, call: Call) -> Any:
-        inputs = call.argument(1, "inputs") if call.name == "grad" else call.kwargs.get("inputs")
+        inputs = call.kwargs.get("inputs")
         wanted = tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs])
         if inputs is not None and not any(id(tensor) in self._weights for tensor in wanted):
             return call.run()
@@ -168,8 +171,9 @@ class Capture(TorchFunctionMode):
             self._backward.survey(roots)
             return call.run()
         with contextlib.ExitStack() as undo:
-            against = undo.enter_context(self._against()) if self._against else None
-            backward = Backward(self._weights, self._tapper.token, self._scale(), against, self._watch_recomputation)
+            against = undo.enter_context(self._host.against()) if self._host.against else None
+            scale = self._host.scale()
+            backward = Backward(self._weights, self._tracker.owner, scale, against, self._watch_recomputation)
             undo.callback(backward.close)
             undo.callback(setattr, self, "_backward", None)
             undo.callback(setattr, self._tracker, "in_model", self._tracker.in_model)
@@ -179,6 +183,7 @@ class Capture(TorchFunctionMode):
             backward.finish()
         self._findings.passes += backward.passes.values()
         self._findings.problems = backward.problems | self._findings.problems
+        self._host.after_backward(self._findings)
         return result
 
     def _watch_recomputation(self, node: Any) -> list[Any]:
@@ -188,8 +193,22 @@ class Capture(TorchFunctionMode):
     def _on_arrival(self, name: str, param: torch.Tensor) -> None:
         if self._backward is not None:
             self._backward.note_arrival(name)
-        else:
+        elif not self._is_paused():
             self._findings.problems.setdefault(name, problems.UNSEEN)
+
+
+@contextlib.contextmanager
+def _holding(slot: int) -> Iterator[None]:
+    """Compiled code runs eagerly while any capture is open. They may close in any order."""
+    if not _slots:
+        _eager.enter_context(torch.compiler.set_stance("force_eager"))
+    _slots.add(slot)
+    try:
+        yield
+    finally:
+        _slots.remove(slot)
+        if not _slots:
+            _eager.close()
 
 
 def _edges(roots: Any) -> list[Edge]:

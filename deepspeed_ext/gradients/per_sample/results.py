@@ -27,11 +27,11 @@ class Pass:
 
 @dataclass
 class Findings:
-    """Filled by a capture. `weights` have a gradient; the rest of `selected` are frozen."""
+    """Filled by a capture."""
 
     model: torch.nn.Module
     selected: Named
-    weights: Collection[str]
+    frozen: Collection[int]  # by id, selected or not
     with_dots: Collection[str] | None
     device: torch.device
     passes: list[Pass] = field(default_factory=list)
@@ -44,17 +44,18 @@ class Samples:
     def __init__(self, findings: Findings, resolve: Callable[[Select], Named]) -> None:
         self._findings, self._resolve = findings, resolve
         self._name_of = {id(param): name for name, param in findings.selected.items()}
+        self._weights = {name for name, param in findings.selected.items() if id(param) not in findings.frozen}
 
     def norms(self, select: Select = None) -> dict[str, torch.Tensor | None]:
         """By name, the L2 norm of each sample's gradient. A frozen parameter gives None."""
         names = self._names(select)
-        weights = [name for name in names.values() if name in self._findings.weights]
+        weights = [name for name in names.values() if name in self._weights]
         rows = dict(zip(weights, self._table("norms", weights, "samples.norms()"), strict=True))
         return {asked: rows.get(name) for asked, name in names.items()}
 
     def global_norm(self, select: Select = None) -> torch.Tensor:
         """The L2 norm of each sample's gradient, over the selection."""
-        weights = [name for name in self._names(select).values() if name in self._findings.weights]
+        weights = [name for name in self._names(select).values() if name in self._weights]
         return torch.linalg.vector_norm(self._table("norms", weights, "samples.global_norm()"), dim=0)
 
     def dot(self, select: Select = None) -> torch.Tensor:
@@ -74,7 +75,7 @@ class Samples:
             return {name: name for name in self._findings.selected}
         params = self._resolve(select)
         for name, param in params.items():
-            if id(param) not in self._name_of and param.requires_grad:
+            if id(param) not in self._name_of and id(param) not in self._findings.frozen:
                 raise ArgumentError(f"The block kept nothing for {name}. Name it in engine.per_sample(select).")
         return {name: self._name_of.get(id(param), name) for name, param in params.items()}
 
@@ -84,7 +85,10 @@ class Samples:
         if troubled := [name for name in names if name in findings.problems]:
             raise UnsupportedError(self._explain(troubled))
         if not findings.passes:
-            raise WindowError(f"{call} found no samples. Run both the engine's forward and backward inside the block.")
+            raise WindowError(
+                f"{call} found no samples. Run both the engine's forward and backward inside the block, and enter a "
+                "probe before the block, not inside it."
+            )
         columns = []
         for part in sorted(findings.passes, key=lambda part: part.number):
             values, zeros = getattr(part, kind), torch.zeros(part.size, device=findings.device)
@@ -101,5 +105,5 @@ class Samples:
         shown = ", ".join(troubled[1:4]) + ", ..." * (others > 3)
         return (
             f"{first} (in {owner}) has no per-sample gradient: {self._findings.problems[first]} Leave it out with "
-            "`select`, here or in engine.per_sample()." + f" {others} more must be left out too: {shown}" * bool(others)
+            "`select`." + f" {others} more must be left out too: {shown}" * bool(others)
         )

@@ -11,8 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-_MARK, _INPUT_MARKS = "sample_rows", "sample_rows_as_input"
 _MOST_INPUTS = 16  # of one storage: batches are often slices of a whole data set
+
+
+class Owner:
+    """Stands for one capture. Those that are open at the same time have different slots, and so different marks."""
+
+    def __init__(self, slot: int) -> None:
+        self.key, self.input_key = f"sample_rows_{slot}", f"input_rows_{slot}"
 
 
 @dataclass(eq=False)
@@ -21,7 +27,7 @@ class Batch:
 
     size: int
     number: int
-    owner: object  # marks from another capture count for nothing
+    owner: Owner  # marks from an earlier capture count for nothing
     nodes: range = range(0)  # autograd's sequence numbers
     hidden_uses: Counter[str] = field(default_factory=Counter)  # of each weight under no_grad: a reentrant checkpoint
     has_hidden_part: bool = False
@@ -82,7 +88,7 @@ class _Strided(NamedTuple):
     stride: int
 
 
-def layout_of(tensor: torch.Tensor, owner: object, with_inputs: bool) -> Layout | None:
+def layout_of(tensor: torch.Tensor, owner: Owner, with_inputs: bool) -> Layout | None:
     """Inputs count only inside the model: outside, they may as well be the next pass's."""
     try:
         marks = tensor.untyped_storage().__dict__
@@ -91,14 +97,14 @@ def layout_of(tensor: torch.Tensor, owner: object, with_inputs: bool) -> Layout 
     if not marks:
         return None
     unmatched = None
-    for mark in marks.get(_INPUT_MARKS, ()) if with_inputs else ():
+    for mark in marks.get(owner.input_key, ()) if with_inputs else ():
         if mark.batch.owner is owner:
             offset = tensor.storage_offset() * tensor.itemsize - mark.origin
             layout = _read(mark, tensor)
             if 0 <= offset < mark.stride * mark.batch.size and type(layout) is Rows:
                 return layout
             unmatched = Scattered(mark.batch)
-    mark = marks.get(_MARK)
+    mark = marks.get(owner.key)
     if mark is None or mark.batch.owner is not owner:
         return unmatched
     return _read(mark, tensor) if type(mark) is _Strided else mark
@@ -110,13 +116,14 @@ def mark(tensor: torch.Tensor, layout: Layout, in_place: bool = False) -> None:
     except RuntimeError:
         return
     new: Any = layout
+    key = layout.batch.owner.key
     if type(layout) is Rows:
         new = _Strided(layout.batch, 0, tensor.stride(layout.dim) * layout.run * tensor.itemsize)
         if in_place and _read(new, tensor) != layout:  # a slice that is out of step with the rest
             new = Scattered(layout.batch)
-    elif in_place and type(layout) is Scattered and _MARK in marks and marks[_MARK].batch is layout.batch:
+    elif in_place and type(layout) is Scattered and key in marks and marks[key].batch is layout.batch:
         return  # as when experts' results are put back where their tokens came from
-    marks[_MARK] = new
+    marks[key] = new
 
 
 def mark_input(tensor: torch.Tensor, batch: Batch) -> bool:
@@ -126,8 +133,8 @@ def mark_input(tensor: torch.Tensor, batch: Batch) -> bool:
     new = _Strided(batch, int(tensor.storage_offset()) * tensor.itemsize, max(tensor.stride(0), 1) * tensor.itemsize)
     if _read(new, tensor) != Rows(batch, 0, 1):
         return False
-    marks = tensor.untyped_storage().__dict__
-    marks[_INPUT_MARKS] = (new, *marks.get(_INPUT_MARKS, ())[: _MOST_INPUTS - 1])
+    marks, key = tensor.untyped_storage().__dict__, batch.owner.input_key
+    marks[key] = (new, *marks.get(key, ())[: _MOST_INPUTS - 1])
     return True
 
 

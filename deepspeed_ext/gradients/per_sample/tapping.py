@@ -13,14 +13,13 @@ from .layers import NEED_NO_VALUES, RULES
 from .layers.general import Conditions
 from .rows import Rows
 from .saving import Held, Kept, ShapeOnly, run_and_borrow
-from .taps import TAPS, Edge, Operation, Source, Tap, anchor_of
+from .taps import Edge, Operation, Source, Tap, anchor_of
 from .tracking import Tracker
 
 
 class Tapper:
     def __init__(self, weights: dict[int, Source], tracker: Tracker) -> None:
         self.weights, self._tracker = weights, tracker
-        self.token = object()
         self._shared: dict[int, tuple[weakref.ref[torch.Tensor], Source, bool]] = {}  # the last: is only an alias of it
 
     def is_source(self, tensor: torch.Tensor) -> bool:
@@ -87,12 +86,12 @@ class Tapper:
             is_new_view = not call.in_place and _is_view_of(output, operands)
             edge, region = anchor_of(output, not is_new_view)
             layout = None if is_new_view and not others else self._tracker.layout(output)
-            tap = Tap(self.token, call.name, operation, [*sources.values()], edges, layout, is_pure, number, region)
+            tap = Tap(call.name, operation, [*sources.values()], edges, layout, is_pure, number, region)
             self._attach(tap, edge, output)
         return result
 
     def _attach(self, tap: Tap, edge: Edge, output: torch.Tensor) -> Source:
-        edge[0].metadata.setdefault(TAPS, {})[edge[1]] = tap
+        edge[0].metadata[self._tracker.owner, edge[1]] = tap
         source = Source(tap, output.shape, edge, tap.is_pure)
         if tap.layout is None:
             self._remember(output, source, is_alias=False)
@@ -108,7 +107,7 @@ class Tapper:
         node = alias.grad_fn
         if not isinstance(node, BackwardCFunction) or sum(edge[0] is not None for edge in node.next_functions) != 1:
             return None
-        tap = Tap(self.token, node.name().removesuffix("Backward"), None, [source], [], None, source.is_pure)
+        tap = Tap(node.name().removesuffix("Backward"), None, [source], [], None, source.is_pure)
         return self._attach(tap, (node, alias.output_nr), alias)
 
     def _cast(self, input: torch.Tensor) -> torch.Tensor:

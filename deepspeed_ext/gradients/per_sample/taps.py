@@ -13,8 +13,9 @@ from .rows import Layout
 from .saving import Kept
 from .shares import Share
 
-# Keys in an autograd node's metadata: its outputs' taps by number, and the module in which it mixes samples.
-TAPS, MIXES = "deepspeed_ext.taps", "deepspeed_ext.mixes"
+# In an autograd node's metadata, `owner, number` has that output's tap, and `owner, MIXES` the module in which the node
+# makes samples depend on each other.
+MIXES = "mixes"
 
 Edge: TypeAlias = tuple[Any, int]  # an autograd node, and which of its outputs
 
@@ -57,7 +58,6 @@ class Operation(NamedTuple):
 
 @dataclass(eq=False)
 class Tap:
-    owner: object
     name: str
     operation: Operation | None  # None for a function that hands a source on unchanged
     sources: list[Source]

@@ -8,7 +8,7 @@ import torch
 from ..._torch import TorchDispatchMode, shares_storage
 from . import axes
 from .calls import Call, describe
-from .rows import Batch, Layout, Mixed, Rows, Scattered, layout_of, mark
+from .rows import Layout, Mixed, Owner, Rows, Scattered, layout_of, mark
 
 # These return views, which their storage's mark describes, or tensors that take nothing from their operand.
 _NEED_NO_RULE = frozenset(
@@ -21,17 +21,14 @@ _describe = functools.cache(describe)
 class Tracker(TorchDispatchMode):
     """Is entered only for a function with no rule of its own, to see the operators that it is made of."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Owner) -> None:
         super().__init__()
-        self._token = object()
+        self.owner = owner
         self.in_model = False
         self.mixing: list[torch.Tensor] = []  # operands through which the last call made samples depend on each other
 
-    def new_batch(self, size: int, number: int) -> Batch:
-        return Batch(size, number, self._token)
-
     def layout(self, tensor: torch.Tensor) -> Layout | None:
-        return layout_of(tensor, self._token, self.in_model)
+        return layout_of(tensor, self.owner, self.in_model)
 
     def run(self, call: Call, operands: list[torch.Tensor]) -> Any:
         if call.name in _NEED_NO_RULE or (call.name == "getitem" and len(operands) == 1 and _is_basic(call.args[1])):
@@ -59,7 +56,7 @@ class Tracker(TorchDispatchMode):
         return result
 
     def _marked(self, operands: list[torch.Tensor]) -> list[tuple[torch.Tensor, Layout]]:
-        return [(tensor, layout) for tensor in operands if (layout := layout_of(tensor, self._token, self.in_model))]
+        return [(tensor, layout) for tensor in operands if (layout := layout_of(tensor, self.owner, self.in_model))]
 
     def _follow(self, rule: axes.Rule, call: Call, marked: list[tuple[torch.Tensor, Layout]], result: Any) -> None:
         for number, output in enumerate(call.outputs(result)):

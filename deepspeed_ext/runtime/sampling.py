@@ -1,0 +1,81 @@
+"""Opens a per-sample capture on an engine, in training or inside a probe."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from .._torch import inside_autograd
+from ..errors import ArgumentError, UnsupportedError
+from ..gradients import phase
+from ..gradients.param_index import Named, Select
+from ..gradients.per_sample.against import Against
+from ..gradients.per_sample.capture import Capture, Host
+from ..gradients.per_sample.results import Findings, Samples
+from ..gradients.probe import ProbeReader, ProbeReceiver
+from .adapter import EngineAdapter, live_engines
+from .training import Training
+
+
+@contextlib.contextmanager
+def sampling(
+    training: Training, select: Select, against: object, after_backward: Callable[[Findings], None] = lambda _: None
+) -> Iterator[Samples]:
+    adapter, index, receivers = training.adapter, training.param_index, training.receivers
+    receiver = training.receiver
+    probe = receiver if isinstance(receiver, ProbeReceiver) else None
+    if adapter.engine.pipeline_parallelism:
+        raise UnsupportedError("Per-sample gradients are not available in a pipeline, where no rank sees a whole one.")
+    receiver.window.phases.require("engine.per_sample()", phase.REDUCE)
+    trainable = probe.trainable if probe else {param for param in index.params.values() if param.requires_grad}
+    frozen = {id(p) for p in index.params.values() if p not in trainable and not (probe and probe.has_selected(p))}
+
+    def choose() -> Named:
+        selected = {n: p for n, p in index.params.items() if p in trainable} if select is None else index.many(select)
+        if all(id(param) in frozen for param in selected.values()):
+            raise ArgumentError("engine.per_sample() needs a trainable parameter, and the selection has none.")
+        return selected
+
+    selected, wholes = _choose_against(training, choose, against) if against is not None else (choose(), None)
+    weights = {name: index.full_shape(param) for name, param in selected.items() if id(param) not in frozen}
+    with_dots = None if wholes is None else {name for name in weights if wholes.has(name)}
+    findings = Findings(adapter.module, selected, frozen, with_dots, training.comm.device)
+    host = Host(
+        scale=functools.partial(_backward_scale, adapter) if probe is None else lambda: 1.0,
+        is_paused=lambda: receivers[-1] is not receiver,  # a probe inside the block is not part of it
+        after_backward=after_backward,
+        against=None if wholes is None else wholes.reading,
+    )
+    with contextlib.ExitStack() as undo:
+        if probe is not None:
+            undo.enter_context(probe.in_graph([selected[name] for name in weights]))
+        undo.enter_context(Capture(findings, weights, host).active())
+        yield Samples(findings, index.many)
+
+
+def watch_samples(training: Training) -> None:
+    """For `monitor.samples`, before a forward pass."""
+    recorder, monitor = training.recorder, training.settings.monitor
+    if recorder is None or recorder.samples is None or monitor is None:
+        return
+    if not torch.is_grad_enabled() or isinstance(training.receiver, ProbeReceiver) or inside_autograd():
+        return
+    if recorder.is_due(training.adapter.updates() + 1):
+        recorder.samples.open(functools.partial(sampling, training, monitor.select, None))
+    else:
+        recorder.samples.close()
+
+
+def _choose_against(training: Training, choose: Callable[[], Named], against: object) -> tuple[Named, Against]:
+    if not isinstance(against, ProbeReader):
+        raise ArgumentError(f"`against` takes a probe's `grads`, not a {type(against).__name__}.")
+    return against.as_against(training.param_index, training.receiver.window, choose)
+
+
+def _backward_scale(adapter: EngineAdapter) -> float:
+    """Of the backward pass that is about to start. In one of the program's own, only the weights' hooks divide."""
+    driving = next((other for other in [adapter, *live_engines()] if other.is_driving_backward()), None)
+    if driving is not None and driving.window is not None:
+        return driving.window.storage.loss_scale() / driving.loss_divisor
+    return adapter.window.storage.loss_scale() if adapter.window is not None and adapter.loss_is_scaled else 1.0

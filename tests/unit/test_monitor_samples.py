@@ -1,0 +1,114 @@
+"""`monitor.samples`: records name the samples with the largest gradients."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import Batch, Setup, assert_identical, batch, rank, seeded, weights, world_size
+from torch import nn
+
+from deepspeed_ext.errors import ConfigError
+from deepspeed_ext.monitor.history import read_history
+from deepspeed_ext.monitor.report import write_report
+
+SETUPS = [Setup(3, "fp16"), *(pytest.param(Setup(stage), marks=pytest.mark.slow) for stage in range(3))]
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 2))
+
+
+def loss_of(model, x):
+    return model(x.to(next(model.parameters()).dtype)).float().square().sum() / 3
+
+
+def monitored(setup, path, make_model=network, **settings):
+    def still(params):
+        return torch.optim.SGD(params, 0.0)
+
+    return setup.engine(make_model, still, ext={"monitor": {"path": str(path), "samples": 4, **settings}})
+
+
+def records_in(path):
+    dist.barrier()
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def places(record):
+    return [(each["rank"], each["micro_step"], each["row"]) for each in record["samples"]]
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+def test_records_name_the_largest_samples_of_their_window(setup, shared_path):
+    engine, model = monitored(setup.but(gas=2), shared_path / "grads.jsonl", every=2), seeded(network)
+    for number in range(4):
+        x = batch(number).randn(3, 4)
+        if number == 2:  # neither a dropped window nor a probe counts
+            for _ in range(2):
+                engine.backward(loss_of(engine, 3 * x))
+            engine.grads.discard()
+        with engine.per_sample() as own:
+            engine.scale(loss_of(engine, x)).backward() if number % 2 else engine.backward(loss_of(engine, x))
+        with engine.probe():
+            engine.backward(loss_of(engine, 9 * x))
+        engine.step()
+        assert len(torch.overrides._get_current_function_mode_stack()) == (number == 2)
+
+    def norm_of(other, micro_step, row):
+        loss = loss_of(model, Batch((2 + micro_step, other)).randn(3, 4)[row].cpu())
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, [*model.parameters()])]).norm().item()
+
+    everything = [(other, step, row) for other in range(world_size()) for step in range(2) for row in range(3)]
+    expected = sorted(everything, key=lambda place: -norm_of(*place))[:4]
+    (record,) = records_in(shared_path / "grads.jsonl")
+    assert places(record) == expected
+    assert [each["norm"] for each in record["samples"]] == pytest.approx([norm_of(*p) for p in expected], rel=1e-2)
+    assert own.global_norm().tolist() == pytest.approx([norm_of(rank(), 1, row) for row in range(3)], rel=1e-2)
+
+
+@pytest.mark.ranks(2)
+def test_the_report_finds_a_corrupt_sample_and_the_source_of_nan(shared_path):
+    path = shared_path / "grads.jsonl"
+    engine, plain = (
+        Setup(2).engine(network, ext={"monitor": {"path": str(path), "samples": 2}}),
+        Setup(2).engine(network),
+    )
+    for each in (engine, plain):
+        each.optimizer.param_groups[0]["lr"] = 1e-5
+        for step in range(1, 10):
+            x = batch(step).randn(3, 4)
+            x[2] *= 30 if (step, rank()) == (5, 1) else 1
+            x[1] *= torch.nan if (step, rank()) == (8, 0) else 1
+            each.backward(loss_of(each, x))
+            each.step()
+    assert_identical(weights(engine), weights(plain))
+    assert records_in(path)[7]["samples"][0] == {"rank": 0, "micro_step": 0, "row": 1, "norm": None}
+    report = write_report(read_history(path))
+    assert "Samples at spikes: 2" in report and "step 8  rank 0, micro-step 0, row 1: NaN or Inf" in report
+    assert "step 5  rank 1, micro-step 0, row 2: norm" in report
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_mixes_samples_gets_a_warning_and_select_mends_it(shared_path):
+    def mixing():
+        return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
+
+    def step(engine):
+        engine.backward(loss_of(engine, batch(0).randn(3, 4)))
+        engine.step()
+
+    with pytest.warns(UserWarning, match="names no samples.*BatchNorm1d '1'"):
+        step(monitored(Setup(1), shared_path / "grads.jsonl", mixing))
+    step(engine := monitored(Setup(1), shared_path / "grads.jsonl", mixing, select="2.*"))
+    assert [len(record.get("samples", ())) for record in records_in(shared_path / "grads.jsonl")] == [0, 4]
+    engine(batch(0).randn(3, 4))
+    engine.destroy()
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("value", [True, -1, 1.5, "many"])
+def test_a_wrong_count_is_named(value):
+    with pytest.raises(ConfigError, match=r"monitor\.samples"):
+        monitored(Setup(0), "unused.jsonl", samples=value)
