@@ -1,9 +1,16 @@
 """DeepSpeed features that move gradients their own way. With one of them on, the engine is DeepSpeed's."""
 
+import sys
+
 import torch
 
 from .adapter import EngineAdapter
 from .stages import STAGE_OF_WRAPPER
+
+
+def is_deepspeeds_muon(optimizer: object) -> bool:
+    module = sys.modules.get("deepspeed.runtime.zero.muon.muon_optimizer")  # slow to import
+    return module is not None and isinstance(optimizer, module.MuonWithAuxAdam)
 
 
 def feature_with_own_path(adapter: EngineAdapter) -> str | None:

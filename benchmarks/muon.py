@@ -1,0 +1,123 @@
+"""The whole step with Muon, beside DDP and DeepSpeed's own Muon, and the optimizer's state on each rank.
+
+torch.optim.Muon multiplies in bf16, which a CPU without such instructions does up to 50 times as slowly as fp32. That
+would drown all else, so on a CPU the case "dense" has every engine compute those products in fp32 and round them.
+The case "half width" changes nothing, and takes a smaller model instead.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.muon.original_muon import SingleDeviceMuonWithAuxAdam
+
+import deepspeed_ext
+from deepspeed_ext.optim.nested import tensors_in
+from deepspeed_ext.optim.tree import OptimizerTree
+
+from .measuring import DEVICE, ON_GPU, interleaved, report, save
+from .trainers import BUCKET, SIZES, TORCH_LINEAR, Trainer, build_model, start
+
+SIZES["half width"] = SIZES["dense"] | {"hidden_size": 256, "intermediate_size": 688}
+# "standard" is the iteration of torch.optim.Muon. "gram" is DeepSpeed's default, which needs fewer products.
+CASES = {
+    "dense": ["DDP", *(f"{who} {n}{method}" for method in ("", ", gram") for n in (2, 3) for who in ("stock", "ours"))],
+    "half width": ["DDP", "stock 2", "ours 2"],
+}
+
+
+class InTurn(torch.optim.Optimizer):
+    def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
+        self.optimizers = optimizers
+        super().__init__([group for optimizer in optimizers for group in optimizer.param_groups], {})
+
+    def step(self, closure: Any = None) -> Any:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+def make_optimizer(model: torch.nn.Module, is_gram: bool) -> torch.optim.Optimizer:
+    """The parameters are divided as DeepSpeed divides them for its own."""
+    matrices = [param for name, param in model.named_parameters() if param.ndim == 2 and ".layers." in name]
+    rest = [param for name, param in model.named_parameters() if param.ndim != 2 or ".layers." not in name]
+    if is_gram:
+        groups = [{"params": matrices, "use_muon": True, "lr": 1e-4}, {"params": rest, "use_muon": False, "lr": 1e-4}]
+        return SingleDeviceMuonWithAuxAdam(groups)
+    return InTurn(torch.optim.Muon(matrices, lr=1e-4), torch.optim.AdamW(rest, lr=1e-4, fused=True))
+
+
+class MuonTrainer(Trainer):
+    def __init__(self, name: str, kind: str) -> None:
+        torch.nn.functional.linear = TORCH_LINEAR
+        self.gas, self.sends, self.vocabulary = 1, True, SIZES[kind]["vocab_size"]
+        self.generator, self.shape = torch.Generator().manual_seed(dist.get_rank()), (1, 32)
+        model, is_gram = build_model(kind), name.endswith("gram")
+        self.params, self.optimizer, self.engine = list(model.parameters()), make_optimizer(model, is_gram), None
+        if name == "DDP":
+            self.model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            zero = {"stage": int(name.split()[1][0]), "reduce_bucket_size": BUCKET}
+            config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "zero_optimization": zero}
+            if name.startswith("ours"):
+                self.engine = deepspeed_ext.initialize(model=model, optimizer=self.optimizer, config=config)[0]
+            else:
+                zero["reduce_scatter"] = zero["stage"] < 3  # DeepSpeed refuses it with Muon on stage 3
+                options = {"lr": 1e-4, "ns_method": "gram" if is_gram else "standard", "torch_adam": True}
+                config["optimizer"] = {"type": "Muon", "params": options}
+                self.engine = deepspeed.initialize(model=model, model_parameters=self.params, config=config)[0]
+            self.model, self.optimizer = self.engine, self.engine.basic_optimizer
+        self.linear = torch.nn.functional.linear
+
+    def state_mib(self) -> float:
+        """On the rank that has most."""
+        states = [list(member.state.values()) for member in OptimizerTree(self.optimizer).members.values()]
+        size = torch.tensor(sum(tensor.nbytes for _, tensor in tensors_in(states)), device=DEVICE)
+        dist.all_reduce(size, dist.ReduceOp.MAX)
+        return size.item() / 2**20
+
+
+@contextlib.contextmanager
+def bf16_products_in_fp32() -> Iterator[None]:
+    def widened(product: Any) -> Any:
+        def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+            if tensors[0].dtype != torch.bfloat16:
+                return product(*tensors, **options)
+            return product(*(tensor.float() for tensor in tensors), **options).bfloat16()
+
+        return call
+
+    with (
+        mock.patch.object(torch, "addmm", widened(torch.addmm)),
+        mock.patch.object(torch.Tensor, "__matmul__", widened(torch.matmul)),
+    ):
+        yield
+
+
+def main() -> None:
+    start()
+    if not ON_GPU:
+        torch.compiler.set_stance("force_eager")  # DeepSpeed's Muon would be compiled, and torch's is not
+    results = {}
+    for case, names in CASES.items():
+        if case not in os.environ.get("BENCH_CASES", "|".join(CASES)).split("|"):
+            continue
+        with bf16_products_in_fp32() if case == "dense" and not ON_GPU else contextlib.nullcontext():
+            trainers = {name: MuonTrainer(name, case) for name in names}
+            steps = {name: trainer.step for name, trainer in trainers.items()}
+            results[case] = interleaved(steps, 25 if ON_GPU else 3, warmup=3 if ON_GPU else 1, title=case)
+        for name, trainer in trainers.items():
+            results[case][name]["state_mib"] = trainer.state_mib()
+            if trainer.engine is not None:  # shows what each one clips
+                results[case][name]["clipped_norm"] = float(trainer.engine.get_global_grad_norm())
+            trainer.destroy()
+        report(f"Step with Muon: {case}", results[case])
+    save(results)
+
+
+if __name__ == "__main__":
+    main()

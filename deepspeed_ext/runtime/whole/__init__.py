@@ -1,0 +1,1 @@
+"""`"optimizer_layout": "whole"`: DeepSpeed keeps the weights and runs its step, and `optim` does the arithmetic."""
