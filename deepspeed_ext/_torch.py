@@ -24,6 +24,7 @@ PRIVATE_NAMES = """
     distributed.distributed_c10d._get_default_store distributed.distributed_c10d._set_pg_timeout
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
+    distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
@@ -174,6 +175,13 @@ def per_group_lists(scheduler: Any) -> Iterator[tuple[Any, str]]:
 
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
+
+
+def collectives_started() -> int | None:
+    """On all of this process's groups. None if some backend does not count them."""
+    with contextlib.suppress(RuntimeError):
+        return sum(group._get_sequence_number_for_group() for group in distributed_c10d._world.pg_map)
+    return None
 
 
 def timeouts_of(group: Any) -> list[timedelta]:

@@ -1,5 +1,6 @@
 """What all of one engine's communication shares."""
 
+import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,14 @@ from .rank_sync import RankSync
 from .streams import Streams
 
 
+class Pacing(enum.Enum):
+    """When a reducer may call a round in backward. See Note [Rounds] in reduction/reducer.py."""
+
+    FREE = enum.auto()
+    PACED = enum.auto()
+    FREE_IF_QUIET = enum.auto()  # paced unless the last backward pass ran no collectives but ours
+
+
 @dataclass(frozen=True)
 class CommContext:
     group: CommGroup  # all ranks that hold this part of the model
@@ -19,7 +28,7 @@ class CommContext:
     streams: Streams
     kernels_for: Callable[[torch.device], Kernels]
     bucket_size: int
-    paced: bool = False  # see Note [Rounds] in reduction/reducer.py
+    pacing: Pacing
     predivide: float | None = None  # the part of the averaging to do before the sum, if not all of it
     call_timeout: float | None = None
 

@@ -58,6 +58,7 @@ class CommGroup:
         # gloo's tensor collectives take 3 to 4 times as long as its sends.
         self.prefers_sends = group is not None and "cpu:gloo" in dist.get_backend_config(group)
         self.started = 0
+        self.started_on_backend = 0
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "CommGroup":
@@ -81,10 +82,10 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return _waiter([_reduce_scatter(self.own_row(flat), flat, group=self.group, async_op=True)])
-        return _waiter(
-            [dist.reduce(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
-        )
+            return self._on_backend(_reduce_scatter(self.own_row(flat), flat, group=self.group, async_op=True))
+        if len(runs) > 1:  # a `reduce` for each would pay a ring's latency each time
+            return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
+        return self._on_backend(dist.reduce(flat, self.ranks[runs[0].owner], group=self.group, async_op=True))
 
     @_collective
     def all_gather(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
@@ -92,14 +93,14 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return _waiter([_all_gather(flat, self.own_row(flat), group=self.group, async_op=True)])
-        return _waiter(
-            [dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
+            return self._on_backend(_all_gather(flat, self.own_row(flat), group=self.group, async_op=True))
+        return self._on_backend(
+            *[dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
     @_collective
     def all_reduce(self, flat: torch.Tensor) -> Wait:
-        return _waiter([dist.all_reduce(flat, group=self.group, async_op=True)])
+        return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
 
     def all_to_all(self, send: list[torch.Tensor], receive: list[torch.Tensor]) -> Wait:
         """Start sending rank r `send[r]`, and filling `receive[r]` from it. They are 1-D, of one dtype and any size."""
@@ -124,6 +125,10 @@ class CommGroup:
     def own_row(self, flat: torch.Tensor) -> torch.Tensor:
         length = flat.numel() // self.size
         return flat[self.rank * length : (self.rank + 1) * length]
+
+    def _on_backend(self, *works: Any) -> Wait:
+        self.started_on_backend += len(works)
+        return _waiter(list(works))
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:
         length = flat.numel() // self.size

@@ -3,15 +3,17 @@
 import enum
 import functools
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Kind(enum.Enum):
     START = "start the engine"
     RUN = "run {}"
     RUN_BACKWARD = "run the backward of {}"
+    BACKWARD = "run backward"
     READ_PARAM = "read {!r} in {}"
     GATHER = "gather {} parameters (checksum {})"
+    REFRESH = "gather frozen parameters again"
     HOOK_WHOLES = 'call "full" hooks (selection {})'
     REDUCE = "reduce gradients"
     REDUCE_MIDWAY = "reduce gradients in the middle of backward"
@@ -23,6 +25,7 @@ class Kind(enum.Enum):
     CHECK_OVERFLOW = "check the gradients"
     STEP = "step"
     UPDATE = "update the weights"
+    END_PASS = "end this pass through the model"
     GO_ON = "go on"
 
 
@@ -30,7 +33,8 @@ class Vote(enum.IntFlag):
     """What may differ between the ranks. A check tells each whether it holds on any."""
 
     NONE = 0
-    IN_BACKWARD = enum.auto()
+    MID_PASS = enum.auto()  # more collectives of this pass are to come
+    COMMUNICATES = enum.auto()  # backward has run collectives that are not ours
     HOOKS_BUCKETS = enum.auto()
     HAS_GRADIENTS = enum.auto()
     HAS_STEP_HOOKS = enum.auto()
@@ -55,8 +59,23 @@ class Op:
 
     @functools.cached_property
     def digest(self) -> int:
-        data = repr((self.kind.name, self.args)).encode()
-        return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+        return _digest(repr((self.kind.name, self.args)).encode())
 
     def __str__(self) -> str:
         return str(self.kind.value.format(*self.args))
+
+
+class Agreed(NamedTuple):
+    """What a rank brings to a check, and then the unions of that over all ranks."""
+
+    votes: Vote
+    members: int = 0  # a bit set
+
+    @property
+    def digest(self) -> int:
+        """Of the members. `hash` would fold them at 61 bits, and make far-apart ones alike."""
+        return _digest(self.members.to_bytes(self.members.bit_length() // 8 + 1, "little"))
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")

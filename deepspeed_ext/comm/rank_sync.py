@@ -1,137 +1,184 @@
-"""How ranks make sure that they are about to do the same thing.
+"""Runs a pass's collectives: after a check each, or from a schedule. See Note [Schedules] in schedule.py."""
 
-Note [Checks]
-A collective that ranks enter with different contents mixes their data, hangs or aborts. So ours follow a check, in
-which the hosts exchange a fingerprint of one fixed size. Whatever the ranks were about to do, the fingerprints fit,
-and all ranks learn alike whether they differ. A check never waits for a device.
-"""
+import collections
+import functools
+import time
+from collections.abc import Callable, Hashable
 
-import hashlib
-import itertools
-import json
-from collections.abc import Iterable
-from typing import Any, NamedTuple
-
-from ..errors import DeepSpeedExtError, RankMismatchError
+from ..errors import RankMismatchError
+from .checks import Checks
 from .group import CommGroup
 from .hosts import Hosts
-from .ops import ADVICE, Kind, Op, Vote
-from .progress import Progress
-from .store_barrier import StoreBarrier
+from .ops import ADVICE, Agreed, Kind, Op, Vote
+from .schedule import Entry, Launcher, Pass, Schedules
 from .world import one_per_world
 
-_WORD = 64
-_WORD_MASK = (1 << _WORD) - 1
+_END_PASS = Op(Kind.END_PASS)
 _LONGEST_LOG = 4096
+GRACE = 10.0  # seconds for which a rank that has left waits for the others to come back from the program's code
 
 
-class Agreed(NamedTuple):
-    """The unions, over all ranks, of what each brought to a check."""
-
-    votes: Vote
-    members: int = 0  # a bit set
-
-
-class RankSync:
-    """Owns the log of operations since the last check. There is one for all engines on the same ranks."""
+class RankSync(Checks):
+    """Owns the pass under way, and what is left of the schedule that the ranks have agreed to replay."""
 
     def __init__(self, hosts: Hosts) -> None:
-        self.hosts = hosts
-        self.progress = Progress(hosts)
-        self.barrier = StoreBarrier(hosts, self.progress)
-        self.mismatches = 0
-        self._log: list[Op] = []
-        self._groups: set[CommGroup] = set()
+        super().__init__(hosts)
+        self._pass: Pass | None = None
+        self._agreed_rest: collections.deque[Entry] | None = None  # None unless the ranks are replaying
+        self._segment_reached = 0
+        self._owed: collections.deque[Callable[[], None]] = collections.deque()  # stand-ins that others wait for
+        self.replayed = 0  # launches that needed no check
 
     @staticmethod
     def of(group: CommGroup) -> "RankSync":
+        """One for all engines on the same ranks, so that any two operations can be told apart."""
         return one_per_world((RankSync, group.hosts), lambda: RankSync(group.hosts))
 
-    def watch(self, groups: Iterable[CommGroup]) -> None:
-        """From now on, ranks must have started equally many collectives on these."""
-        self._groups.update(groups)
+    def begin_pass(self, schedules: Schedules, kind: Hashable, position: int) -> None:
+        self.end_pass()
+        self._pass = Pass(schedules, kind, position) if self.hosts.size > 1 else None
+
+    def is_in_pass(self) -> bool:
+        return self._pass is not None
+
+    def end_pass(self) -> None:
+        if self._agreed_rest is not None:
+            self._check_off_schedule(_END_PASS)
+        if self._pass is not None:
+            self._pass.finish()
+            self._pass = None
+
+    def end_segment(self) -> None:
+        """The program's own code follows."""
+        self.progress.user_code_follows()
+        if (current := self._pass) is None or not current.has_begun_segment():
+            return
+        if self._agreed_rest and self._agreed_rest[0].segment > current.segment and not self._owed:
+            self.progress.end_segment(current.segment)
+        elif self._agreed_rest is not None:
+            self._check_off_schedule(_END_PASS)
+        current.segment += 1
+
+    def mark(self, op: Op) -> None:
+        """A turn that the schedule depends on, though ranks that are not replaying need not take it alike."""
+        if (current := self._pass) is None:
+            return
+        if self._agreed_rest is not None and self._follow(op, None) is None:
+            self._check_off_schedule(op)
+        if self._agreed_rest is not None:
+            self._agreed_rest.popleft()
+        current.add(Entry(op, current.segment))
 
     def log(self, op: Op) -> None:
-        """Record something that all ranks must do alike, to be compared at the next check."""
-        self._log.append(op)
-        if len(self._log) == _LONGEST_LOG:
-            self.check(Op(Kind.GO_ON))
+        self.mark(op)
+        super().log(op)
+        if len(self._log) >= _LONGEST_LOG and self._agreed_rest is None:
+            self._check_off_schedule(Op(Kind.GO_ON))
 
     def check(self, op: Op, votes: Vote = Vote.NONE, members: int = 0, most_members: int = 0) -> Agreed:
-        """Raise unless all ranks are about to do `op`. See Note [Checks]."""
-        if self.hosts.size == 1:
-            self._log.clear()
-            return Agreed(votes, members)
-        while True:
-            plan = hash((*(logged.digest for logged in self._log), op.digest, self._started()))
-            (same_plan, same_members), union = self._compare(op, votes, plan, _hash_bits(members))
-            if same_plan:
-                self._log.clear()
-                return Agreed(union, members if same_members else self.hosts.union(members, -(-most_members // 8), op))
-            if Vote.GIVES_WAY in votes or Vote.GIVES_WAY not in union:
-                raise self._mismatch(op, union)
-            self._tell_logs(op)
+        """Ends the pass: what follows such a check is never replayed."""
+        agreed = self._check_off_schedule(op, votes, members, most_members)
+        self.end_pass()
+        return agreed
 
-    def insist(self, op: Op) -> None:
-        """Check until all ranks have come to `op`. Those at something else get an error and may follow."""
-        while True:
+    def run(
+        self,
+        op: Op,
+        owner: object,
+        launcher: Launcher,
+        offer: Agreed,
+        most_members: int = 0,
+        accepts: Callable[[Agreed], bool] = lambda agreed: True,
+    ) -> Agreed:
+        """Launch what the ranks agree on: now, given each one's `offer`, or in the schedule, if this rank `accepts`."""
+        entry = self._follow(op, owner) if self._agreed_rest is not None else None
+        if self._agreed_rest and entry is not None and entry.agreed is not None and accepts(entry.agreed):
+            self._agreed_rest.popleft()
+            self.replayed += 1
+        else:
+            segment = self._pass.segment if self._pass else 0
+            entry = self._agree(Entry(op, segment, owner, offer, launcher), most_members)
+        assert entry.agreed is not None
+        if self._pass is not None:
+            self._pass.add(entry)
+        items = launcher.plan(entry.agreed)
+        for position, item in enumerate(items):
             try:
-                self.check(op)
-            except RankMismatchError:
-                continue
+                launcher.start(item)
+            except BaseException:
+                self._owed += [functools.partial(launcher.stand_in, each) for each in items[position:]]
+                raise
+        return entry.agreed
+
+    def _follow(self, op: Op, owner: object) -> Entry | None:
+        assert self._pass is not None
+        entry = None if self._owed else self._pass.expected(op, owner)
+        if entry is not None and entry.segment > self._segment_reached:
+            self._segment_reached = entry.segment
+            self.progress.begin_segment(entry.segment)
+        return entry
+
+    def _agree(self, offer: Entry, most_members: int) -> Entry:
+        assert offer.agreed is not None
+        current, votes = self._pass, offer.agreed.votes
+        can_replay = self._agreed_rest is None and Vote.HOOKS_BUCKETS not in votes
+        forecast = current.forecast if current and can_replay and current.expected(offer.op, offer.owner) else None
+        proposal = hash((forecast.digest, len(current.entries))) if current and forecast else 0
+        self._leave(offer.op)
+        agreed, is_accepted = self._exchange(offer.op, offer.agreed, most_members, proposal)
+        if Vote.HOOKS_BUCKETS in agreed.votes:  # hooks must get each gradient in one piece, which only checks ensure
+            self._pass = None
+        elif Vote.MID_PASS not in agreed.votes:
+            self.end_pass()
+        elif current and forecast and is_accepted:
+            self._agreed_rest = collections.deque(forecast.entries[len(current.entries) + 1 :])
+            self._segment_reached = current.segment
+        return offer._replace(agreed=agreed)
+
+    def _check_off_schedule(self, op: Op, votes: Vote = Vote.NONE, members: int = 0, most_members: int = 0) -> Agreed:
+        self._leave(op)
+        return super().check(op, votes, members, most_members)
+
+    def _leave(self, op: Op) -> None:
+        """Start all that the other ranks may still start before their next check."""
+        self._start_owed()
+        if (rest := self._agreed_rest) is None:
             return
+        assert self._pass is not None
+        self._pass.forecast, started = None, self._started()
+        left_midway = bool(rest) and rest[0].segment == self._segment_reached
+        while rest:
+            if rest[0].segment > self._segment_reached and not self._another_rank_goes_on(op, left_midway):
+                break
+            *_, agreed, launcher = rest.popleft()
+            if agreed is not None and launcher is not None:
+                self._owed += [functools.partial(launcher.stand_in, item) for item in launcher.plan(agreed)]
+                self._start_owed()
+        self._agreed_rest = None
+        self._pass.schedules.note_replay(was_wasteful=self._started() != started)
 
-    def collect(self, value: Any) -> list[Any]:
-        """Every rank's JSON-like `value`. Only for ranks that know that all have come."""
-        hosts, own, purpose = self.hosts, json.dumps(value).encode(), "compare notes"
-        if hosts.size == 1:
-            return [value]
-        packed = hosts.union(len(own) << _WORD * hosts.rank, _WORD // 8 * hosts.size, purpose)
-        starts = [0, *itertools.accumulate(packed >> _WORD * i & _WORD_MASK for i in range(hosts.size))]
-        joined = hosts.union(int.from_bytes(own, "little") << 8 * starts[hosts.rank], starts[-1], purpose)
-        text = joined.to_bytes(starts[-1], "little")
-        # Only the peers of torch's fake backend say nothing.
-        return [json.loads(text[start:stop] or own) for start, stop in itertools.pairwise(starts)]
+    def _start_owed(self) -> None:
+        while self._owed:
+            self._owed[0]()
+            self._owed.popleft()
 
-    def _started(self) -> int:
-        return sum(group.started for group in self._groups)
-
-    def _compare(self, op: Op, votes: Vote, *hashes: int) -> tuple[list[bool], Vote]:
-        """Each hash travels with its complement: after the union, a bit set in both shows that the ranks differed."""
-        words = [word & _WORD_MASK for value in hashes for word in (value, ~value)]
-        fingerprint = sum(word << _WORD * i for i, word in enumerate([*words, int(votes)]))
-        with self.progress.in_check(op):
-            union = self.hosts.union(fingerprint, (len(words) + 1) * _WORD // 8, op)
-        clashes = union & union >> _WORD
-        return [not clashes >> 2 * _WORD * i & _WORD_MASK for i in range(len(hashes))], Vote(
-            union >> _WORD * len(words)
-        )
-
-    def _mismatch(self, op: Op, union: Vote) -> RankMismatchError:
-        logs = self._tell_logs(op)
-        if Vote.GIVES_WAY not in union:
-            self.mismatches += 1
-            self._log.clear()
-        steps = itertools.zip_longest(*logs, fillvalue=["do something else", ""])
-        differing = next((step for step in steps if any(other != step[0] for other in step)), [log[-1] for log in logs])
-        actions, advice = zip(*differing, strict=True)
-        told = self.hosts.describe(list(actions), lambda ranks, action: f"{ranks} went to {action}")
-        remedy = max(advice) or "Every rank must make the same calls in the same order."
-        return RankMismatchError(f"Ranks took different paths: {told}. {remedy}")
-
-    def _tell_logs(self, op: Op) -> list[list[list[str]]]:
-        """NCCL does not block the host, so a rank can come here with a collective that another has never started."""
-        counts = list(map(str, self.collect(self._started())))
-        if len(set(counts)) > 1:
-            told = self.hosts.describe(counts, lambda ranks, count: f"{count} on {ranks}")
-            raise DeepSpeedExtError(
-                f"The ranks' collectives are out of step ({told}): some rank failed between agreeing on one and "
-                "starting it, as when it runs out of memory. Training cannot go on. Restart from a checkpoint."
-            )
-        return self.collect([[str(each), ADVICE.get(each.kind, "")] for each in [*self._log, op]])
-
-
-def _hash_bits(bits: int) -> int:
-    """`hash` of an integer folds it at 61 bits, which would make far-apart members alike."""
-    data = bits.to_bytes(bits.bit_length() // 8 + 1, "little")
-    return int.from_bytes(hashlib.blake2b(data, digest_size=_WORD // 8).digest(), "little")
+    def _another_rank_goes_on(self, op: Op, left_midway: bool) -> bool:
+        """Waits until some rank has begun the next segment, or all are at the check."""
+        progress, hosts, start = self.progress, self.hosts, time.monotonic()
+        while True:
+            posted, waited = progress.await_check(self._segment_reached), time.monotonic() - start
+            if any(position.has_begun(self._segment_reached + 1) for position in posted.values()):
+                self._segment_reached += 1
+                return True
+            absent = sorted(set(range(hosts.size)) - {m for m, position in posted.items() if position.is_in_check})
+            if not absent:
+                return False
+            through = [m for m in absent if m in posted and posted[m].has_ended(self._segment_reached)]
+            if through and left_midway and waited > GRACE:
+                raise RankMismatchError(
+                    f"Ranks took different paths: {hosts.listing([hosts.rank])} went to {op}, and "
+                    f"{hosts.listing(through)} kept to the path of the earlier passes. {ADVICE.get(op.kind, '')}"
+                )
+            if waited > hosts.timeout.total_seconds():
+                raise hosts.lost_contact(op, absent)
+            time.sleep(min(0.1, 1e-4 * hosts.size + waited / 10))

@@ -1,20 +1,53 @@
 """The streams of one engine. On a CPU there are none, and all of this does nothing."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .group import Wait
+
 
 class Streams:
-    """Owns every stream that the package works on, and the ordering between them."""
+    """Owns every stream that the package works on, and the ordering between them.
+
+    Memory is allocated and freed on the stream that computes. So whoever hands a tensor to a side stream keeps it
+    alive until the computing stream has waited for that work; otherwise the allocator could give it out again too soon.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.exist = device.type != "cpu"
         self._backward: Any = None
 
+    @functools.cached_property
+    def upload(self) -> Any:
+        """Brings in the partitions that a gather starts from."""
+        return torch.Stream(self._device) if self.exist else None
+
+    @functools.cached_property
+    def reduce(self) -> Any:
+        """Waits for reductions, and copies them into the stores."""
+        return torch.Stream(self._device) if self.exist else None
+
+    def run_beside(self, stream: Any, work: Callable[[], object]) -> Wait:
+        """After all that is queued so far. The result makes the then current stream wait for it, but not the host."""
+        if not self.exist:
+            work()
+            return lambda: None
+        stream.wait_stream(torch.accelerator.current_stream())
+        with stream:
+            work()
+            done = self.record()
+        return lambda: torch.accelerator.current_stream().wait_event(done)
+
+    def record(self) -> Any:
+        return torch.accelerator.current_stream().record_event()
+
     def begin_backward(self) -> None:
-        if self._device.type != "cpu":
+        if self.exist:
             self._backward = torch.accelerator.current_stream()
 
     def on_backward_stream(self, tensor: torch.Tensor | None = None) -> contextlib.AbstractContextManager[object]:
@@ -23,5 +56,5 @@ class Streams:
             return contextlib.nullcontext()
         self._backward.wait_stream(torch.accelerator.current_stream())
         if tensor is not None:
-            tensor.record_stream(self._backward)  # or its own stream could reuse the memory too soon
+            tensor.record_stream(self._backward)
         return self._backward

@@ -33,11 +33,13 @@ class GradNormResult(NamedTuple):
 
 def measure_norm(window: Window, model_parts: CommGroup | None, detailed: bool) -> GradNormResult:
     """Measured now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
-    stores, group = window.reducer.reduced.filled(window.layouts), window.comm.group
-    table = measure(list(stores.values()), window.comm, detailed)
+    reduced, group = window.reducer.reduced, window.comm.group
+    if detailed or (table := reduced.known_squares(window.layouts)) is None:
+        table = measure(list(reduced.filled(window.layouts).values()), window.comm, detailed)
     squares = group.total(table[:, SQUARES].sum().reshape(1))
     everywhere = squares if model_parts is None else model_parts.total(squares)
     own, overall = torch.cat([squares, everywhere]).tolist()
+    stores = reduced.filled(window.layouts)
     replicas = group.size if stores and next(iter(stores)).replicated else 1
     return GradNormResult(list(stores), table, math.sqrt(own / replicas), math.sqrt(overall) <= _LARGEST_FLOAT)
 
@@ -46,9 +48,9 @@ def trace_nonfinite(window: Window, result: GradNormResult, rank_syncs: list[Ran
     """Where NaN or Inf first appeared in each parameter on each rank, in backward's order. Alike on all ranks."""
     rank = torch.distributed.get_rank()
     first_seen: dict[str, Arrival] = {}
-    for reading in window.reducer.local.readings:
-        for position in (~reading.squares.isfinite()).nonzero().flatten().tolist():
-            first_seen.setdefault(reading.layouts[position].name, reading.arrivals[position])
+    for reading in window.reducer.local.readings.values():
+        for layout, arrival in reading.nonfinite():
+            first_seen[layout.name] = min(arrival, first_seen.get(layout.name, arrival))
     norms = result.table[:, SQUARES].sqrt().tolist()
     spoiled = [layout.name for layout, norm in zip(result.layouts, norms, strict=True) if not norm <= _LARGEST_FLOAT]
     reports = [(rank, first_seen, spoiled)]

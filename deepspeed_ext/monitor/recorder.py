@@ -130,12 +130,13 @@ class Recorder:
             is_first = torch.tensor([layout.group.rank == 0 for layout in layouts], device=table.device)
             table = table.where(is_first[:, None], 0.0)
         pieces = table.new_zeros(len(layouts))
-        if sent := [reading for reading in window.reducer.local.readings if reading.sent]:
+        if sent := [reading for reading in window.reducer.local.readings.values() if reading.share]:
             positions = [self._position.get(layout, len(layouts)) for reading in sent for layout in reading.layouts]
-            index, squares = torch.tensor(positions, device=table.device), torch.cat([r.squares for r in sent])
+            index, squares = (
+                torch.tensor(positions, device=table.device),
+                torch.cat([r.squares * r.share**2 for r in sent]),
+            )
             pieces = table.new_zeros(len(layouts) + 1).index_add_(0, index, squares)[:-1]
-        if window.comm.predivide:
-            pieces *= table.new_tensor([(window.comm.predivide / layout.divisor) ** 2 for layout in layouts])
         wanted = [self._selected is None or id(layout.param) in self._selected for layout in layouts]
         nothing = torch.empty(0, device=table.device)
         parts = [

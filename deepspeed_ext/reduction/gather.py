@@ -9,9 +9,14 @@ from .bucket import Bucket, fill_buckets
 from .layout import ShardLayout
 
 
+def worth_a_collective(ranks: int, device: torch.device) -> int:
+    """The elements that take as long to move as a collective takes to start. A ring's latency grows with the ranks."""
+    return 1 << 17 if device.type == "cpu" else max(ranks << 19, 1 << 22)
+
+
 def gather_buckets(layouts: Sequence[ShardLayout], capacity: int, device: torch.device) -> list[Bucket]:
     """A tensor with a bucket to itself is received in place. That beats sharing a collective once it is large."""
-    large = 1 << 17 if device.type == "cpu" else 1 << 24
+    large = worth_a_collective(layouts[0].group.size, device) if layouts else 0
     alone = [Bucket([layout]) for layout in layouts if layout.numel >= large]
     return fill_buckets([layout for layout in layouts if layout.numel < large], capacity) + alone
 

@@ -1,6 +1,7 @@
 """This rank's unreduced gradients, from their arrival in `.grad` until a bucket takes them."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,16 +14,38 @@ from .reduced_grads import ReducedGrads
 
 class Arrival(NamedTuple):
     micro_step: int
-    number: int  # among the window's on this rank
+    number: int  # among that backward pass's on this rank
 
 
-class Reading(NamedTuple):
-    """Sums of squares that a kernel took of local gradients on its way. They stay on the device until needed."""
+_NEVER = Arrival(0, 0)
 
-    layouts: Sequence[ShardLayout]
-    arrivals: list[Arrival]
-    squares: torch.Tensor
-    sent: bool  # taken while flattening; otherwise of a running sum
+
+class Reading:
+    """Sums of squares that kernels take of some local gradients on their way. They stay on the device until needed.
+
+    The same gradients share one reading in all of a window's passes, so a long window does not grow.
+    """
+
+    def __init__(self, layouts: Sequence[ShardLayout], share: float, device: torch.device) -> None:
+        self.layouts = layouts
+        self.share = share  # what turns a gradient as it was sent into its part of the mean; 0 for a running sum
+        self.squares = torch.zeros(len(layouts), dtype=torch.float64, device=device)
+        self._arrivals: list[Arrival] = []
+        self._last_clean_start: torch.Tensor | None = None  # the latest micro-step that began with a finite sum
+
+    def prepare(self, arrivals: list[Arrival], micro_step: int) -> None:
+        if self._arrivals:
+            if self._last_clean_start is None:
+                self._last_clean_start = torch.zeros_like(self.squares)
+            self._last_clean_start.masked_fill_(self.squares < math.inf, micro_step)
+        self._arrivals = self._arrivals or arrivals
+
+    def nonfinite(self) -> Iterator[tuple[ShardLayout, Arrival]]:
+        """Waits for the device."""
+        starts = None if self._last_clean_start is None else self._last_clean_start.tolist()
+        for position in (~self.squares.isfinite()).nonzero().flatten().tolist():
+            first, number = self._arrivals[position]
+            yield self.layouts[position], Arrival(max(first, int(starts[position])) if starts else first, number)
 
 
 class LocalGrads:
@@ -36,7 +59,10 @@ class LocalGrads:
         self.arrived_numel = self._arrivals = self.micro_step = 0
         self.held = 0  # those that have a sum
         self.ready = 0  # those of them that this backward pass has added to; the others may still gain some
-        self.readings: list[Reading] = []
+        self.readings: dict[object, Reading] = {}
+
+    def begin_backward(self, micro_step: int) -> None:
+        self.micro_step, self._arrivals = micro_step, 0
 
     def get(self, layout: ShardLayout) -> torch.Tensor | None:
         return self._sums.get(layout)
@@ -94,17 +120,17 @@ class LocalGrads:
         self.ready |= 0 if for_keeps else taken
         for add, grads in moves.items():
             if grads:
-                squares = self.read(list(grads), sent=False) if for_keeps else None  # else the flatten pass does
+                squares = self.read(list(grads), share=0) if for_keeps else None  # else the flatten pass does
                 kernels.transfer(list(grads.values()), [sums[layout] for layout in grads], 1.0, add, squares)
         if adopted and for_keeps:
-            kernels.measure([sums[layout] for layout in adopted], self.read(adopted, sent=False))
+            kernels.measure([sums[layout] for layout in adopted], self.read(adopted, share=0))
 
-    def read(self, layouts: Sequence[ShardLayout], sent: bool) -> torch.Tensor:
-        """Where a kernel is to put their sums of squares."""
-        squares = torch.zeros(len(layouts), dtype=torch.float64, device=self._comm.device)
-        never = Arrival(0, 0)
-        self.readings.append(Reading(layouts, [self._latest.get(layout, never) for layout in layouts], squares, sent))
-        return squares
+    def read(self, layouts: Sequence[ShardLayout], share: float) -> torch.Tensor:
+        """Where a kernel is to add their sums of squares."""
+        if (reading := self.readings.get(key := (share, *layouts))) is None:
+            reading = self.readings[key] = Reading(layouts, share, self._comm.device)
+        reading.prepare([self._latest.get(layout, _NEVER) for layout in layouts], self.micro_step)
+        return reading.squares
 
     def release(self, layouts: Sequence[ShardLayout]) -> list[torch.Tensor | None]:
         remaining = ~sum(1 << layout.index for layout in layouts)

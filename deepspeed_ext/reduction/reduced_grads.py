@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -29,11 +30,30 @@ class ReducedGrads:
     def __init__(self, comm: CommContext, storage: Stores) -> None:
         self._comm, self._storage, self._stores = comm, storage, storage.stores
         self._filled: set[ShardLayout] = set()
+        self._downloads: Any = None  # an event after the last copy to stores on the host
+        # Taken on the device on the way there. None once someone else may have written to a store.
+        self._squares: dict[ShardLayout, torch.Tensor] | None = {}
+
+    def hand_out(self) -> None:
+        """Before the host touches the stores, which may be offloaded."""
+        self._squares = None
+        if self._downloads is not None and not self._downloads.query():
+            self._downloads.synchronize()
+        self._downloads = None
+
+    def known_squares(self, layouts: Iterable[ShardLayout]) -> torch.Tensor | None:
+        """Each filled store's sum of squares, if that spares the host a pass over offloaded ones."""
+        if not self._squares:
+            return None
+        zero = torch.zeros(1, dtype=torch.float64, device=self._comm.device)
+        return torch.stack([self._squares.get(layout, zero) for layout in layouts if layout in self._filled])
 
     def get(self, layout: ShardLayout) -> torch.Tensor | None:
+        self.hand_out()
         return self._stores[layout] if layout in self._filled else None
 
     def filled(self, layouts: Iterable[ShardLayout]) -> dict[ShardLayout, torch.Tensor]:
+        self.hand_out()
         return {layout: self._stores[layout] for layout in layouts if layout in self._filled}
 
     def own_part(self, layout: ShardLayout) -> torch.Tensor:
@@ -87,28 +107,44 @@ class ReducedGrads:
     def add(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None:
         """Add the reduced `flat` to the stores; copy it to those that hold nothing of this window yet."""
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
-        rows, kernels_for = bucket.rows if bucket.replicated else 1, self._comm.kernels_for
+        rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:
-            stores = [self._stores[layout] for layout in layouts]
-            fresh = [store for layout, store in zip(layouts, stores, strict=True) if layout not in self._filled]
-            accumulate = len(fresh) < len(stores)
-            for store in fresh if accumulate else ():
-                store.zero_()
-            if all(store.device == flat.device for store in stores):
-                kernels_for(flat.device).unflatten(flat[start:stop], stores, rows, scale, accumulate)
+            if all(self._stores[layout].device == flat.device for layout in layouts):
+                self._unflatten(flat[start:stop], layouts, rows, scale)
                 continue
-            for device, neighbours in itertools.groupby(stores, key=lambda store: store.device):  # offloaded
-                targets = list(neighbours)
-                stop = start + sum(store.numel() for store in targets)
-                kernels_for(device).unflatten(_copy_to(flat[start:stop], device), targets, 1, scale, accumulate)
-                start = stop
+            for layout in layouts:
+                store = self._stores[layout]
+                part, start = flat[start : start + store.numel()], start + store.numel()
+                if store.device == flat.device:
+                    self._unflatten(part, [layout], 1, scale)
+                else:
+                    self._download(part, layout, scale)
+            self._downloads = self._comm.streams.record()
         self._filled.update(bucket.layouts)
 
     def forget(self, layouts: Iterable[ShardLayout]) -> None:
+        self.hand_out()
         self._filled.difference_update(layouts)
+        self._squares = None if self._filled else {}
 
+    def _unflatten(self, flat: torch.Tensor, layouts: list[ShardLayout], rows: int, scale: float) -> None:
+        stores, self._squares = [self._stores[layout] for layout in layouts], None
+        fresh = [store for layout, store in zip(layouts, stores, strict=True) if layout not in self._filled]
+        accumulate = len(fresh) < len(stores)
+        for store in fresh if accumulate else ():
+            store.zero_()
+        self._comm.kernels.unflatten(flat, stores, rows, scale, accumulate)
 
-def _copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if tensor.device == device:
-        return tensor
-    return torch.empty_like(tensor, device=device, pin_memory=device.type == "cpu").copy_(tensor)
+    def _download(self, part: torch.Tensor, layout: ShardLayout, scale: float) -> None:
+        """The device casts and adds, a piece at a time, so that the host neither works nor waits."""
+        store, accumulate = self._stores[layout], layout in self._filled
+        squares = torch.zeros(1, dtype=torch.float64, device=part.device)
+        if self._squares is not None:
+            self._squares[layout] = squares
+        piece = max(self._comm.bucket_size // 2, 1 << 16)
+        for source, target in zip(part.split(piece), store.split(piece), strict=True):
+            staged = torch.empty_like(target, device=part.device)
+            if accumulate:
+                staged.copy_(target, non_blocking=True)
+            self._comm.kernels.transfer([source], [staged], scale, accumulate, squares)
+            target.copy_(staged, non_blocking=True)

@@ -8,44 +8,26 @@ worth, and a rank that has finished its backward pass attends rounds until all h
 parameter, and one that arrives again is reduced again.
 
 If backward runs other collectives among the same ranks, a rank that called a round on its own could wait for one that
-is waiting for it. Such a reducer is `paced`: it calls rounds only at points that all ranks pass in the same order.
+is waiting for it. Such a reducer is *paced*: it calls rounds only at points that all ranks pass in the same order.
+
+Once passes repeat, a schedule takes the place of all checks but the first and the last; see comm/schedule.py. A gradient
+that comes too late for its scheduled bucket goes with the last round.
 """
 
-import functools
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
 
 import torch
 
-from ..comm.context import CommContext
-from ..comm.group import Wait
-from ..comm.ops import Kind, Op, Vote
+from ..comm.context import CommContext, Pacing
+from ..comm.ops import Agreed, Kind, Op, Vote
+from ..comm.schedule import Launcher, Schedules
 from .bucket import Bucket, fill_buckets
+from .in_flight import BucketQueue, Observer
 from .layout import ShardLayout
 from .local_grads import LocalGrads
 from .reduced_grads import ReducedGrads, Stores
 
 REDUCE, _REDUCE_MIDWAY = Op(Kind.REDUCE), Op(Kind.REDUCE_MIDWAY)
-
-
-class Observer(Protocol):
-    """Sees, and may change, a bucket between its reduction and the stores. Must not raise."""
-
-    def op(self) -> Op | None:
-        """What must be the same on all ranks."""
-
-    def wants_wholes(self, bucket: Bucket) -> bool: ...
-    def see_parts(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None: ...
-    def see_wholes(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None: ...
-
-
-class _InFlight(NamedTuple):
-    bucket: Bucket
-    flat: torch.Tensor
-    wait: Wait
-    scale: float  # what is left of the averaging
-    is_whole: bool  # on every rank, once it has arrived
-    observer: Observer | None
 
 
 class Reducer:
@@ -58,26 +40,43 @@ class Reducer:
         self.local = LocalGrads(comm, self.reduced)
         self.buckets_reduced = 0
         self.syncing = False  # gradients are reduced as they arrive
+        self._queue = BucketQueue(comm, self.local, self.reduced)
+        self._schedules = None if storage.is_short_lived else Schedules()
         self._observer: Observer | None = None
+        self._pacing = Pacing.FREE if comm.pacing is Pacing.FREE else Pacing.PACED  # of the next backward pass
         self._paced_numel = 0
-        self._in_flight: _InFlight | None = None
-        self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        self._foreign_collectives: int | None = None
+        self._large = 0  # those that fill a bucket by themselves
         self._plans: dict[int, list[Bucket]] = {}
         self._planned = 0
 
     def add(self, layouts: list[ShardLayout]) -> None:
         self.layouts += layouts
         assert all(layout.index == index for index, layout in enumerate(self.layouts))
+        self._large |= sum(1 << layout.index for layout in layouts if layout.numel >= self.comm.bucket_size)
 
     def begin(self, sync: bool, observer: Observer | None) -> None:
         self.syncing, self._observer = sync, observer
 
     def begin_backward(self, micro_step: int) -> None:
-        self.local.micro_step = micro_step
+        """It goes on with the pass that a stage-3 forward has begun, or begins its own."""
+        self.local.begin_backward(micro_step)
+        rank_sync = self.comm.rank_sync
+        if self._schedules is None:
+            return rank_sync.end_pass()
+        if self.syncing and not rank_sync.is_in_pass():
+            rank_sync.begin_pass(self._schedules, "backward", micro_step)
+        # A scheduled bucket would give a parameter that has since been frozen a gradient of zeros in `.grad`.
+        frozen = [each.index for each in self.layouts if each.replicated and not each.param.requires_grad]
+        hooks = self._observer and self._observer.op()
+        rank_sync.mark(Op(Kind.BACKWARD, self.syncing, self._pacing.name, hooks.digest if hooks else 0, *frozen))
+        if self.syncing and self.comm.pacing is Pacing.FREE_IF_QUIET:
+            self._foreign_collectives = rank_sync.foreign_collectives()
 
     def hold_back(self) -> None:
         """The end of a backward pass that does not reduce."""
         self.local.absorb(for_keeps=True)
+        self.comm.rank_sync.end_segment()
 
     def arrive(self, layout: ShardLayout) -> None:
         """Called when autograd has added to `.grad`, which stays there for hooks that come after ours."""
@@ -85,8 +84,8 @@ class Reducer:
         if local.arrived and local.arrived_numel + layout.numel > self.comm.bucket_size:
             if not self.syncing:
                 local.absorb(for_keeps=True)
-            elif not self.comm.paced:
-                self._round(REDUCE, Vote.IN_BACKWARD)
+            elif self._pacing is Pacing.FREE and (members := self._worth_sending()):
+                self._round(REDUCE, Vote.MID_PASS, members)
         local.note_arrival(layout)
 
     def pace(self, numel: int) -> None:
@@ -95,7 +94,7 @@ class Reducer:
             return
         if self._paced_numel and self._paced_numel + numel > self.comm.bucket_size:
             self._paced_numel = 0
-            self._round(_REDUCE_MIDWAY, Vote.IN_BACKWARD)
+            self._round(_REDUCE_MIDWAY, Vote.MID_PASS, self._worth_sending())
         self._paced_numel += numel
 
     def set_aside(self, layout: ShardLayout) -> None:
@@ -105,12 +104,19 @@ class Reducer:
     def flush(self, op: Op, votes: Vote) -> Vote:
         """Reduce all that any rank holds."""
         self._paced_numel = 0
+        is_listening = op is REDUCE and self.comm.pacing is Pacing.FREE_IF_QUIET and self._schedules is not None
+        before = self._foreign_collectives
+        if is_listening and (before is None or before != self.comm.rank_sync.foreign_collectives()):
+            votes |= Vote.COMMUNICATES
         try:
-            while Vote.IN_BACKWARD in (union := self._round(op, votes)):
+            self.local.absorb(for_keeps=False)
+            while Vote.MID_PASS in (union := self._round(op, votes, self.local.held)):
                 pass
-            self._wait_and_copy_out()
+            self._queue.finish()
         finally:
             self.syncing = False
+        if is_listening:
+            self._pacing = Pacing.PACED if Vote.COMMUNICATES in union else Pacing.FREE
         return union
 
     @torch.no_grad()
@@ -143,88 +149,64 @@ class Reducer:
             self.reduced.forget(bucket.layouts)
             self.reduced.provide(bucket.layouts)
             self.reduced.add(bucket, flat, scale)
+        self.reduced.hand_out()  # the next may be on another stream
 
     def clear(self) -> None:
         """Forget the window. A bucket under way is seen through first, because the other ranks count on it."""
-        self._wait_and_copy_out()
+        self._queue.finish()
         self.local.clear()
         self.reduced.forget(self.layouts)
         self.syncing, self._paced_numel = False, 0
 
     def release_buffers(self) -> None:
-        self._buffers.clear()
+        self._queue.release_buffers()
+
+    def _worth_sending(self) -> int:
+        """Small gradients wait for company, because each collective costs a latency."""
+        self.local.absorb(for_keeps=False)
+        ready = self.local.ready
+        return ready if 2 * self._numel_of(ready & ~self._large) >= self.comm.bucket_size else ready & self._large
+
+    def _round(self, op: Op, votes: Vote, members: int) -> Vote:
+        """See Note [Rounds]."""
+        rank_sync, count = self.comm.rank_sync, len(self.layouts)
+        if self._observer is not None and (observing := self._observer.op()) is not None:
+            rank_sync.log(observing)
+
+        def plan(agreed: Agreed) -> list[tuple[Bucket, bool]]:
+            union, members = agreed
+            if Vote.HOOKS_BUCKETS | Vote.MID_PASS in union:  # a hook must not get a gradient in instalments
+                unfinished = members & ~self.local.ready if Vote.MID_PASS in votes else 0
+                members &= ~rank_sync.check(op, Vote.NONE, unfinished, count).members
+            return [(bucket, Vote.HOOKS_BUCKETS in union) for bucket in self._plan(members)]
+
+        def holds_little(scheduled: Agreed) -> bool:
+            is_paced = self._pacing is Pacing.PACED or Vote.MID_PASS not in votes
+            return is_paced or self._numel_of(members & ~scheduled.members) <= self.comm.bucket_size
+
+        offer = Agreed(votes if self._observer is None else votes | Vote.HOOKS_BUCKETS, members)
+        return rank_sync.run(op, self, Launcher(plan, self._launch, self._launch), offer, count, holds_little).votes
 
     @torch.no_grad()
-    def _round(self, op: Op, votes: Vote) -> Vote:
-        """See Note [Rounds]."""
-        local, rank_sync, count = self.local, self.comm.rank_sync, len(self.layouts)
-        local.absorb(for_keeps=False)
-        if self._observer is not None:
-            votes |= Vote.HOOKS_BUCKETS
-            if (observing := self._observer.op()) is not None:
-                rank_sync.log(observing)
-        is_in_backward = Vote.IN_BACKWARD in votes
-        union, members = rank_sync.check(op, votes, local.ready if is_in_backward else local.held, count)
-        if Vote.HOOKS_BUCKETS in union and Vote.IN_BACKWARD in union:  # a hook must not get a gradient in instalments
-            members &= ~rank_sync.check(op, Vote.NONE, members & ~local.ready if is_in_backward else 0, count).members
-        for bucket in self._plan(members):
-            self._wait_and_copy_out()
-            self._launch(bucket, is_observed=Vote.HOOKS_BUCKETS in union)
-        return union
+    def _launch(self, item: tuple[Bucket, bool]) -> None:
+        bucket, any_rank_observes = item
+        (self._queue.launch if self.syncing else self._queue.launch_zeros)(bucket, self._observer, any_rank_observes)
+        self.buckets_reduced += 1
+
+    def _numel_of(self, members: int) -> int:
+        return sum(self.layouts[index].numel for index in set_bits(members))
 
     def _plan(self, members: int) -> list[Bucket]:
         if members not in self._plans:
-            layouts = [self.layouts[index] for index in _set_bits(members)]
+            layouts = [self.layouts[index] for index in set_bits(members)]
             self._planned += len(layouts)
             if self._planned > 4 * len(self.layouts):  # paths change from step to step
                 self._plans, self._planned = {}, len(layouts)
             self._plans[members] = fill_buckets(layouts, self.comm.bucket_size)
         return self._plans[members]
 
-    def _launch(self, bucket: Bucket, is_observed: bool) -> None:
-        first, group, layouts = bucket.layouts[0], bucket.group, bucket.layouts
-        before = self.comm.predivide or first.divisor
-        flat = self._buffer("flat", first.comm_dtype, bucket.numel)
-        self.kernels.flatten(
-            self.local.or_zeros(layouts), flat, bucket.rows, 1 / before, self.local.read(layouts, True)
-        )
-        self.reduced.provide(layouts, self.local.release(layouts))
-        if is_whole := bucket.replicated and not is_observed and not group.uses_sends(flat):
-            wait = group.all_reduce(flat)
-        else:
-            wait = group.reduce(flat, bucket.runs, functools.partial(self._buffer, "inbox", first.comm_dtype))
-        self._in_flight = _InFlight(bucket, flat, wait, before / first.divisor, is_whole, self._observer)
-        self.buckets_reduced += 1
 
-    @torch.no_grad()
-    def _wait_and_copy_out(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
-        if in_flight is None:
-            return
-        bucket, flat, wait, scale, is_whole, observer = in_flight
-        wait()
-        if observer is not None:
-            observer.see_parts(bucket, flat, scale)
-            if observer.wants_wholes(bucket):
-                bucket.group.all_gather(flat, bucket.runs)()
-                observer.see_wholes(bucket, flat, scale)
-        if bucket.replicated and not is_whole:
-            # Last, so that the replicas stay equal whatever an observer did.
-            bucket.group.all_gather(flat, bucket.runs)()
-        self.reduced.add(bucket, flat, scale)
-
-    def _buffer(self, purpose: str, dtype: torch.dtype, numel: int) -> torch.Tensor:
-        # Fresh CPU memory costs a page fault per page, so it is kept; accelerators have a caching allocator.
-        if self.comm.device.type != "cpu":
-            return torch.empty(numel, dtype=dtype, device=self.comm.device)
-        key = (purpose, dtype)
-        if key not in self._buffers or self._buffers[key].numel() < numel:
-            self._buffers.pop(key, None)
-            self._buffers[key] = torch.empty(numel, dtype=dtype, device="cpu")
-        return self._buffers[key][:numel]
-
-
-def _set_bits(bits: int) -> Iterator[int]:
+def set_bits(bits: int) -> Iterator[int]:
     digits = bin(bits)[:1:-1]
     index = digits.find("1")
     while index >= 0:

@@ -8,7 +8,7 @@ import torch
 from deepspeed.moe.layer import MoE
 
 from .._torch import tree_leaves
-from ..comm.context import CommContext
+from ..comm.context import CommContext, Pacing
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op
 from ..comm.streams import Streams
@@ -47,7 +47,7 @@ def make_context(
         streams=Streams(device),
         kernels_for=functools.cache(functools.partial(kernels_for, wanted=wanted)),
         bucket_size=min(bucket_size, _LARGEST_CPU_BUCKET) if device.type == "cpu" else bucket_size,
-        paced=_may_communicate_in_backward(adapter),
+        pacing=_pacing_of(adapter),
         predivide=predivide if predivide != 1 and engine.postscale_gradients() and engine.gradient_average else None,
         call_timeout=settings.call_timeout,
     )
@@ -55,11 +55,12 @@ def make_context(
     return comm
 
 
-def _may_communicate_in_backward(adapter: EngineAdapter) -> bool:
-    """See Note [Rounds]. Any model might, and on stage 0 waiting for the end of backward costs no memory."""
-    if not adapter.zero_stage or communicating_modules(adapter.module):
-        return True
-    return any(not getattr(param, "ds_persist", True) for param in adapter.module.parameters())
+def _pacing_of(adapter: EngineAdapter) -> Pacing:
+    """Any model might run collectives in backward, and on stage 0 waiting for its end costs no memory."""
+    is_gathered = any(not getattr(param, "ds_persist", True) for param in adapter.module.parameters())
+    if is_gathered or communicating_modules(adapter.module):
+        return Pacing.PACED
+    return Pacing.FREE if adapter.zero_stage else Pacing.FREE_IF_QUIET
 
 
 def model_parallel_group(adapter: EngineAdapter) -> CommGroup | None:

@@ -52,7 +52,7 @@ def probing(training: Training, select: Select, average: bool) -> Iterator[Probe
             place = placements.get(id(param))
             layouts.append(ShardLayout(param, full_shape(param), group, torch.float32, place, **gradient))
     if not is_shared:
-        comm = dataclasses.replace(comm, group=alone, paced=False)
+        comm = dataclasses.replace(comm, group=alone)
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(preserved(model, comm.device))

@@ -83,3 +83,22 @@ def test_items_and_full_hooks_need_at_most_a_bucket(stage):
     engine.zero_grad()
     engine.register_grad_hook(lambda name, grad: None, "full")
     assert peak_bytes(backward) - without <= 4 * bucket
+
+
+@pytest.mark.parametrize("setup", [Setup(2, gas=1000), Setup(1, gas=1000)], ids=str)
+def test_a_long_window_does_not_grow(setup):
+    engine = setup.engine()
+
+    def run(steps):
+        for number in range(steps):
+            micro_step(engine, number)
+        return census()
+
+    before, after = run(20), run(63)
+    assert after["tensors"] <= before["tensors"]
+
+
+def test_no_buffer_grows_to_the_largest_parameter():
+    engine = Setup(2, bucket=100).engine(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)))
+    engine.backward(engine(batch(0).randn(1, 64)).sum())
+    assert all(buffer.numel() <= 110 for buffer in engine._training.window.reducer._queue._buffers.values())

@@ -3,7 +3,9 @@
 import contextlib
 
 import pytest
-from harness import EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
+import torch
+import torch.distributed as dist
+from harness import DEVICE, EACH_STORAGE, STAGES, Setup, assert_identical, batch, micro_step, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 
@@ -82,3 +84,16 @@ def test_discard_in_the_loop_and_in_a_step_hook(stage):
         train(engine, 1, start=80)
     assert not engine.was_step_applied()
     setup.twin().train(2).assert_weights(train(engine, 2))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_nothing_goes_on_once_a_rank_has_missed_a_collective(stage):
+    """Rank 1 fails just before a gather on the parameters' group, which the others start and do not wait for."""
+    engine = train(Setup(stage).engine(), 1)
+    group = engine._training.window.layouts[0].group
+    assert (group.group is dist.group.WORLD) == (stage == 3)
+    flat = torch.ones(group.size, device=DEVICE)
+    wait = group.all_gather(flat, None) if rank() != 1 else None
+    with pytest.raises(DeepSpeedExtError, match=r"out of step \(\d+ on ranks? 0.*Restart"):
+        engine.grads.discard()
+    (wait or group.all_gather(flat, None))()

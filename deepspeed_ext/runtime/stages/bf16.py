@@ -1,15 +1,20 @@
 """`BF16_Optimizer`, which DeepSpeed takes for stage 1 with fp32 accumulation: whole gradients, in its own buffers."""
 
+import inspect
 import math
 from typing import Any
 
+import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
+from ...patching import with_globals
 from ...reduction.layout import ShardLayout
 from .base import Stage, WithoutIdleGroups
 
 
 class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
+    _global_grad_norm: Any
+
     def update_hp_grads(self, clear_lp_grads: bool = False) -> None:
         """The window accumulates."""
 
@@ -21,10 +26,19 @@ class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
             super().destroy()
 
     def _update(self, closure: Any) -> Any:
-        if self._updater.norm().is_finite:
+        result = self._updater.norm()
+        if not result.is_finite:
+            self.overflow, self._global_grad_norm = True, math.inf
+            return self.clear_hp_grads()
+        if self._updater.is_model_parallel:
             return super()._update(closure)
-        self.overflow, self._global_grad_norm = True, math.inf
-        return self.clear_hp_grads()
+        norm = torch.tensor(result.norm, dtype=torch.float32, device="cpu")  # where a look at it waits for no device
+        with torch.no_grad():
+            with_globals(inspect.unwrap(BF16_Optimizer.step), get_global_norm_of_tensors=lambda **_: norm)(
+                self, closure
+            )
+        self._global_grad_norm = torch.full((), result.norm, device=self._window.comm.device)
+        return None
 
 
 class Bf16Stage(Stage):

@@ -17,6 +17,12 @@ class PartitionedStage(Stage):
 
 
 class PartitionedOptimizer(OptimizerMixin):
+    def step(self, closure: Any = None) -> Any:
+        result = super().step(closure)
+        if isinstance(norm := self._global_grad_norm, torch.Tensor) and norm.is_cpu:  # type: ignore[has-type]
+            self._global_grad_norm = torch.full((), norm.item(), device=self.device)  # where DeepSpeed leaves it
+        return result
+
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         return not self._updater.norm().is_finite
 
@@ -31,6 +37,7 @@ class PartitionedOptimizer(OptimizerMixin):
     @contextlib.contextmanager
     def _moving_stores(self) -> Iterator[None]:
         """Our views would stay behind on the old device, and keep the memory there."""
+        self._window.reducer.reduced.hand_out()
         self._stage.stores.clear()
         try:
             yield
@@ -43,7 +50,8 @@ class PartitionedOptimizer(OptimizerMixin):
         """None where parts of the model lie on other ranks: DeepSpeed knows which of them to count."""
         result = self._updater.norm()
         if not result.is_finite or not self._updater.is_model_parallel:
-            return torch.tensor(result.norm if result.is_finite else math.inf, dtype=torch.float32, device=self.device)
+            # On the host, where DeepSpeed can look at it without waiting for the device.
+            return torch.tensor(result.norm if result.is_finite else math.inf, dtype=torch.float32, device="cpu")
         norms = result.table[:, SQUARES].sqrt().cpu()
         self.norm_for_param_grads = {
             self.get_param_id(layout.param): norm for layout, norm in zip(result.layouts, norms, strict=True)

@@ -1,6 +1,6 @@
 """Stage 0: every rank has whole gradients, in `.grad`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
@@ -8,6 +8,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
+from ...patching import replaced, with_globals
 from ...reduction.layout import ShardLayout
 from ..adapter import EngineAdapter
 from .base import OptimizerMixin, Stage, WithoutIdleGroups
@@ -59,21 +60,45 @@ class Stage0(Stage):
             return float(engine.torch_autocast_z0_gradscaler.get_scale())
         return float(self.optimizer.loss_scale_config.cur_scale) if engine.fp16_enabled() else 1.0
 
+    def optimizes_exactly(self, layouts: list[ShardLayout]) -> bool:
+        return {id(layout.param) for layout in layouts} == {
+            id(param) for param in self._optimized() if param.requires_grad
+        }
+
     def _optimized(self) -> list[torch.Tensor]:
         groups = getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
         return [param for group in groups for param in group]
 
 
+class _NoOverflow:
+    def check(self, *unused: Any) -> bool:
+        return False
+
+    has_overflow = check
+
+
 class _SixteenBitOptimizer(OptimizerMixin):
+    _norm_of_group: ClassVar[str]  # the function with which the stock `step` measures gradients
+
     def _update(self, closure: Any) -> Any:
-        return super()._update(closure) if self._updater.norm().is_finite else self._skip_invalid_grad_norm()
+        result = self._updater.norm()
+        if not result.is_finite:
+            return self._skip_invalid_grad_norm()
+        if self._updater.is_model_parallel or not self._stage.optimizes_exactly(result.layouts):
+            return super()._update(closure)
+        # DeepSpeed would find both out again, and wait for the device at each parameter.
+        known = {self._norm_of_group: lambda *args, **kwargs: 0.0, "get_global_norm": lambda norm_list: result.norm}
+        with replaced(self, overflow_checker=_NoOverflow()):
+            return with_globals(super(OptimizerMixin, type(self)).step, **known)(self, closure)
 
 
 class FusedStage0Optimizer(_SixteenBitOptimizer, WithoutIdleGroups, FP16_Optimizer):
-    pass
+    _norm_of_group = "get_flattened_grad_norm"
 
 
 class UnfusedStage0Optimizer(_SixteenBitOptimizer, FP16_UnfusedOptimizer):
+    _norm_of_group = "get_weight_norm"
+
     def _update(self, closure: Any) -> Any:
         result = super()._update(closure)
         self._global_grad_norm: float = self._global_grad_norm / self.loss_scale_config.cur_scale  # left scaled

@@ -1,5 +1,6 @@
 """Stages 1 and 2: each optimizer group is one flat tensor, cut into a partition per rank."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ def _gather_updated_weights(groups_flat: list[torch.Tensor], dp_process_group: l
         wait()
 
 
+class _OffloadedFragments(list[torch.Tensor]):
+    """Where `safe_get_full_grad` and `safe_set_full_grad` find a gradient, which may still be on its way there."""
+
+    def __init__(self, fragments: list[torch.Tensor], before_use: Callable[[], None]) -> None:
+        super().__init__(fragments)
+        self._before_use = before_use
+
+    def __getitem__(self, index: Any) -> Any:
+        self._before_use()
+        return super().__getitem__(index)
+
+
 class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZeroOptimizer):
     _update = with_globals(DeepSpeedZeroOptimizer.step, all_gather_dp_groups=_gather_updated_weights)
     # DeepSpeed passes the parameters' offsets only if `any` of them is padded. Round robin needs them as well, or
@@ -38,6 +51,13 @@ class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZero
     def destroy(self) -> None:
         with self._without_idle_groups():
             super().destroy()
+
+    def guard_offloaded_gradients(self) -> None:
+        for group, fragments in self.offload_gradient_dict.items():  # loading a checkpoint makes them anew
+            if not isinstance(fragments, _OffloadedFragments):
+                self.offload_gradient_dict[group] = _OffloadedFragments(
+                    fragments, self._window.reducer.reduced.hand_out
+                )
 
     def scaled_global_norm(self, norm_type: int = 2) -> torch.Tensor:
         norm = self._measured_norm()
@@ -83,6 +103,7 @@ class Stage1And2(PartitionedStage):
 
     def publish(self) -> None:
         self.optimizer.averaged_gradients.update(enumerate(self._fragments))
+        self.optimizer.guard_offloaded_gradients()
 
     def before_update(self) -> None:
         self._free()  # so that the step can free each group's as it goes

@@ -56,6 +56,7 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
             self._clipped_in_place.append((grad, self._combined_grad_scale(total_norm)))
 
     def _get_fp32_grad_state_partition(self, param: Any, release_swap_buffers: bool) -> Any:
+        self._window.reducer.reduced.hand_out()
         while self._clipped_in_place:  # after the step, `safe_get_full_grad` gives the gradient as it was before
             grad, scale = self._clipped_in_place.pop()
             grad.mul_(scale)

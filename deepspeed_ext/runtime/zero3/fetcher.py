@@ -13,6 +13,7 @@ for inputs that need no gradient.
 
 import contextlib
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,25 +23,23 @@ import torch
 
 from ..._torch import after_this_backward, graph_task, inside_autograd
 from ...comm.context import CommContext
-from ...comm.ops import Kind, Op
+from ...comm.ops import Agreed, Kind, Op, Vote
+from ...comm.schedule import Launcher, Schedules
+from ...errors import RankMismatchError
 from ...gradients.window import Window
 from ...patching import replaced
+from ...reduction.bucket import Bucket
+from ...reduction.reducer import set_bits
+from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
 from .params import AVAILABLE, is_gathered_by_user
-from .trace import Trace, Use
-
-
-class Limits(NamedTuple):
-    """DeepSpeed's `stage3_*` settings, in elements."""
-
-    prefetch: int
-    reuse_distance: int
-    live: int
+from .trace import Limits, Trace, Use
 
 
 class Unit(NamedTuple):
     """A module, and the parameters that are gathered for it."""
 
+    module: torch.nn.Module
     label: str
     params: list[Any]
     is_root: bool
@@ -48,8 +47,8 @@ class Unit(NamedTuple):
     backward: Op
 
     @classmethod
-    def of(cls, label: str, params: list[Any], is_root: bool) -> "Unit":
-        return cls(label, params, is_root, Op(Kind.RUN, label), Op(Kind.RUN_BACKWARD, label))
+    def of(cls, module: torch.nn.Module, label: str, params: list[Any], is_root: bool) -> "Unit":
+        return cls(module, label, params, is_root, Op(Kind.RUN, label), Op(Kind.RUN_BACKWARD, label))
 
 
 @dataclass(eq=False)
@@ -60,16 +59,25 @@ class Call:
     params: list[Any]
     start: int
     end: int = 0
+    handling: BaseException | None = None  # the exception, if the call began inside an `except` block
 
 
 class Fetcher:
     """Owns the count of each parameter's users. `window` gives the one that receives the gradients now."""
 
     def __init__(
-        self, gatherer: ParamGatherer, comm: CommContext, limits: Limits, window: Callable[[], Window]
+        self,
+        gatherer: ParamGatherer,
+        frozen: FrozenPartitions,
+        comm: CommContext,
+        limits: Limits,
+        window: Callable[[], Window],
     ) -> None:
         self.gatherer, self._rank_sync, self._limits = gatherer, comm.rank_sync, limits
-        self._window = window
+        self._frozen, self._window = frozen, window
+        self._schedules = Schedules()
+        self._forwards = 0  # of the model, since its last backward
+        self._unopened: Call | None = None  # the model's call, until it needs the other ranks
         self.calls: list[Call] = []  # the forward passes under way, outermost first
         self._trace, self._other_trace = Trace(), Trace()  # training's and the probes'
         self._clock = itertools.count()
@@ -82,11 +90,12 @@ class Fetcher:
         self._mismatches = self._rank_sync.mismatches
 
     def begin_forward(self, unit: Unit, params: list[Any]) -> None:
+        call = Call(unit, [], next(self._clock), handling=None if self.calls else sys.exc_info()[1])
         if inside_autograd():
             self._note_recomputation()
         elif unit.is_root and not self.calls:
-            self._begin_pass()
-        call = Call(unit, [], next(self._clock))
+            self._tidy_up()
+            self._unopened = call
         self.calls.append(call)
         if params:
             self._acquire(unit.forward, params)
@@ -98,6 +107,12 @@ class Fetcher:
             self._acquire(Op(Kind.READ_PARAM, name, self.calls[-1].unit.label), [param])
             self.calls[-1].params.append(param)
 
+    def keep_for(self, call: Call, params: list[Any]) -> None:
+        """The call has come by these in another way, and its backward will need them too."""
+        fresh = [param for param in params if all(param is not known for known in call.params)]
+        self._hold(fresh)
+        call.params += fresh
+
     def end_forward(self) -> None:
         call = self.calls.pop()
         call.end = next(self._clock)
@@ -108,15 +123,20 @@ class Fetcher:
             self._recomputed += frozen
         self._release(call.params)
         if not self.calls and not inside_autograd():
+            self._unopened = None
             self.gatherer.await_all()
+            if sys.exc_info()[1] is call.handling:  # otherwise forward has raised, perhaps for lack of memory
+                self._rank_sync.end_segment()
+        call.handling = None
 
     def begin_backward(self, call: Call) -> None:
         task = graph_task()
         if task not in self._in_backward:
             if not self._in_backward:
+                self._forwards = 0
                 self.restore_persistent()
             self._in_backward[task] = []
-            after_this_backward(lambda: self._end_task(task))
+            after_this_backward(lambda: self._end_backward(task))
         running = self._in_backward[task]
         if call in running:
             return
@@ -144,7 +164,8 @@ class Fetcher:
     def restore_persistent(self) -> None:
         """Leaving a `GatheredParameters` block, or loading a checkpoint, partitions persistent parameters too."""
         if missing := self.gatherer.missing_persistent():
-            self._gather(missing)
+            self._rank_sync.check(self._gather_op(missing))
+            self.gatherer.request(missing)
             self.gatherer.await_arrival(missing)
 
     def release_all(self) -> None:
@@ -199,13 +220,35 @@ class Fetcher:
 
         return partition_but_keep
 
-    def _begin_pass(self) -> None:
+    def _tidy_up(self) -> None:
         if self._mismatches != self._rank_sync.mismatches:
             self.forget()
         for task in list(self._in_backward):  # left by a backward that raised
             self._end_task(task)
-        self._trace.restart()
+        if written := self._frozen.written():
+            self._refresh_frozen(written)
         self.restore_persistent()
+
+    def _refresh_frozen(self, written: int) -> None:
+        params = self._frozen.params
+        if any(params[i].ds_status is AVAILABLE and not is_gathered_by_user(params[i]) for i in set_bits(written)):
+            with contextlib.suppress(RankMismatchError):  # only some ranks have touched a partition, so they read it
+                agreed = self._rank_sync.check(Op(Kind.REFRESH), Vote.GIVES_WAY, written, len(params))
+                self.gatherer.refresh([params[i] for i in set_bits(agreed.members)])
+
+    def _open_pass(self) -> None:
+        """Not before the first use: a rank may run the model alone while the program has all of it gathered."""
+        self._unopened, window = None, self._window()
+        self._trace.restart()
+        if self._kept_for_probe is not None or window.hooks.watch_buckets():
+            return self._rank_sync.end_pass()
+        self._rank_sync.begin_pass(self._schedules, (torch.is_grad_enabled(), self._forwards), window.backwards)
+        self._forwards = min(self._forwards + 1, 3)
+
+    def _end_backward(self, task: int) -> None:
+        self._end_task(task)
+        if not (self._in_backward or self.calls or self._window().phases.has_pass()):  # as after `autograd.grad`
+            self._rank_sync.end_segment()
 
     def _note_recomputation(self) -> None:
         if not self._recomputing:
@@ -225,22 +268,40 @@ class Fetcher:
             self.gatherer.await_all()
 
     def _acquire(self, op: Op, params: list[Any]) -> None:
+        self._hold(params)
+        if all(map(is_gathered_by_user, params)):
+            return
+        if self._unopened is not None:
+            self._open_pass()
         self._rank_sync.log(op)  # see Note [Same path]
         was_on_track = self._trace.on_track
         self._trace.visit(Use(op, params))
-        self._hold(params)
         if was_on_track and not self._trace.on_track:
             self._evict_unused()
         limits, gatherer = self._limits, self.gatherer
-        wanted = itertools.chain(params, self._trace.to_prefetch(limits.prefetch, limits.live - gatherer.live_numel))
+        wanted = itertools.chain(params, self._trace.to_prefetch(limits, limits.live - gatherer.live_numel))
         if missing := {param.ds_id: param for param in wanted if gatherer.is_missing(param)}:
             self._gather(list(missing.values()))
         gatherer.await_arrival(params)
 
     def _gather(self, params: list[Any]) -> None:
-        checksum = hash(tuple(param.ds_id - self.gatherer.params[0].ds_id for param in params)) % 10**8
-        self._rank_sync.check(Op(Kind.GATHER, len(params), checksum))
-        self.gatherer.request(params)
+        gatherer, op = self.gatherer, self._gather_op(params)
+
+        if gatherer.gathers_in_buckets(params):
+            launcher = Launcher(lambda agreed: gatherer.plan(params), gatherer.start, self._stand_in)
+            self._rank_sync.run(op, self, launcher, Agreed(Vote.MID_PASS))
+        else:
+            self._rank_sync.check(op)
+            gatherer.request(params)
+
+    def _stand_in(self, bucket: Bucket) -> None:
+        if not inside_autograd() and not self.calls:
+            self._evict_unused()  # after an exception, memory may be short
+        self.gatherer.stand_in(bucket)
+
+    def _gather_op(self, params: list[Any]) -> Op:
+        first = self.gatherer.params[0].ds_id
+        return Op(Kind.GATHER, len(params), hash(tuple(param.ds_id - first for param in params)) % 10**8)
 
     def _hold(self, params: list[Any]) -> None:
         for param in params:

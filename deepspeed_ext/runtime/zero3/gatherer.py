@@ -24,8 +24,8 @@ def is_persistent(param: Any) -> bool:
 class ParamGatherer:
     """Owns the gathers in flight, and the count of what is whole."""
 
-    def __init__(self, params: list[Any], comm: CommContext) -> None:
-        self._comm = comm
+    def __init__(self, params: list[Any], comm: CommContext, bucket_size: int) -> None:
+        self._comm, self._bucket_size = comm, bucket_size
         self._kernels = comm.kernels
         self.params = params
         self.persistent = [param for param in params if is_persistent(param)]
@@ -33,31 +33,44 @@ class ParamGatherer:
         self.live_numel = 0
         self._arrivals: dict[int, Wait] = {}
         self._layouts = {param.ds_id: _layout_of(param) for param in params if _is_plain(param)}
-        self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
+        self._plan = functools.lru_cache(maxsize=2048)(self._make_plan)
 
     def is_missing(self, param: Any) -> bool:
         return param.ds_status is NOT_AVAILABLE and param.ds_id not in self._arrivals
 
-    @torch.inference_mode(False)  # training may use what an evaluation has gathered
-    @torch.no_grad()
     def request(self, params: Iterable[Any]) -> None:
         """Start gathering parameters that are missing. The ranks must have agreed on them."""
         plain: list[Any] = []
         special: list[Any] = []
-        for param in params:
-            if param.ds_numel == 0:
-                param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
-                continue
-            (plain if param.ds_id in self._layouts else special).append(param)
-            if not is_persistent(param) and param.ds_id not in self.live:
-                self.live[param.ds_id] = param
-                self.live_numel += param.ds_numel
-        for bucket in self._plan(tuple(param.ds_id for param in plain)):
-            self._expect(_params_of(bucket), functools.partial(self._install, bucket, self._start(bucket)))
-        for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
-            if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
-                self._expect(batch, batch[0].all_gather_coalesced(batch).wait)
-                CommGroup.of(batch[0].ds_process_group).count_collective()
+        with torch.inference_mode(False), torch.no_grad():
+            for param in params:
+                if param.ds_numel == 0:
+                    param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
+                elif self._has_only_partition(param):
+                    param.data, param.ds_status = param.ds_tensor.detach().view(param.ds_shape), AVAILABLE
+                    self._count_live([param])
+                else:
+                    (plain if param.ds_id in self._layouts else special).append(param)
+            for bucket in self.plan(plain):
+                self.start(bucket)
+            for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
+                if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
+                    self._expect(batch, batch[0].all_gather_coalesced(batch).wait)
+                    CommGroup.of(batch[0].ds_process_group).count_collective()
+
+    def gathers_in_buckets(self, params: list[Any]) -> bool:
+        """Whether `request` would come down to `start` for each bucket of `plan`."""
+        return all(param.ds_id in self._layouts and self._layouts[param.ds_id].group.size > 1 for param in params)
+
+    def plan(self, params: list[Any]) -> list[Bucket]:
+        return self._plan(tuple(param.ds_id for param in params))
+
+    def start(self, bucket: Bucket) -> None:
+        self._expect(_params_of(bucket), functools.partial(self._install, bucket, self._start(bucket)))
+
+    def stand_in(self, bucket: Bucket) -> None:
+        """Take part in a gather that the other ranks start, and keep nothing."""
+        self._start(bucket)()
 
     def await_arrival(self, params: Iterable[Any]) -> None:
         for param in params:
@@ -83,7 +96,7 @@ class ParamGatherer:
     @torch.no_grad()
     def refresh(self, persistent: list[Any]) -> None:
         """Bring persistent parameters up to date with their partitions, in place."""
-        whole = [param for param in persistent if param.ds_status is AVAILABLE]
+        whole = [param for param in persistent if param.ds_status is AVAILABLE and not _is_its_partition(param)]
         for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._layouts)):
             self._start(bucket)([param.data for param in _params_of(bucket)])
         for param in whole:
@@ -91,13 +104,32 @@ class ParamGatherer:
                 param.partition()
 
     def _make_plan(self, ids: tuple[int, ...]) -> list[Bucket]:
-        buckets = gather_buckets([self._layouts[ds_id] for ds_id in ids], self._comm.bucket_size, self._comm.device)
+        buckets = gather_buckets([self._layouts[ds_id] for ds_id in ids], self._bucket_size, self._comm.device)
         order = {self._layouts[ds_id]: position for position, ds_id in enumerate(ids)}
         return sorted(buckets, key=lambda bucket: order[bucket.layouts[0]])  # what is needed first goes first
 
+    @torch.inference_mode(False)  # training may use what an evaluation has gathered
+    @torch.no_grad()
     def _start(self, bucket: Bucket) -> Any:
         flat = torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
-        return start_gather(bucket, [param.ds_tensor for param in _params_of(bucket)], flat, self._kernels)
+        parts, streams, started = [param.ds_tensor for param in _params_of(bucket)], self._comm.streams, []
+        ready = streams.run_beside(
+            streams.upload, lambda: started.append(start_gather(bucket, parts, flat, self._kernels))
+        )
+
+        def finish(wholes: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
+            ready()
+            return started[0](wholes)
+
+        return finish
+
+    def _has_only_partition(self, param: Any) -> bool:
+        """With one rank the partition is the whole, and needs no copy unless it is offloaded."""
+        partition = param.ds_tensor
+        is_whole = partition.numel() == param.ds_numel and partition.dtype == param.dtype
+        return bool(
+            is_whole and partition.device == self._comm.device and CommGroup.of(param.ds_process_group).size == 1
+        )
 
     def _expect(self, params: list[Any], finish: Wait) -> None:
         def wait() -> None:
@@ -107,6 +139,13 @@ class ParamGatherer:
                 finish()
 
         self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
+        self._count_live(params)
+
+    def _count_live(self, params: list[Any]) -> None:
+        for param in params:
+            if not is_persistent(param) and param.ds_id not in self.live:
+                self.live[param.ds_id] = param
+                self.live_numel += param.ds_numel
 
     @staticmethod
     def _install(bucket: Bucket, finish: Any) -> None:
@@ -116,11 +155,14 @@ class ParamGatherer:
                 param.data, param.ds_status = whole, AVAILABLE
 
 
+def _is_its_partition(param: Any) -> bool:
+    return bool(param.data_ptr() == param.ds_tensor.data_ptr())
+
+
 def _is_plain(param: Any) -> bool:
-    """The others keep DeepSpeed's gather: with one rank, secondary partitions or a narrower dtype in transit."""
-    is_split = param.ds_numel > 0 and torch.distributed.get_world_size(param.ds_process_group) > 1
+    """The others keep DeepSpeed's gather: those with secondary partitions, or a narrower dtype in transit."""
     is_float = param.ds_tensor.dtype == param.dtype and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    return is_split and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
+    return param.ds_numel > 0 and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
 
 
 def _layout_of(param: Any) -> ShardLayout:

@@ -1,22 +1,25 @@
 """Connects a model's modules to the fetcher.
 
-The hooks are closures, because `copy.deepcopy` of a module would copy whatever a bound method belongs to.
+The hooks are closures, because `copy.deepcopy` of a module would copy whatever a bound method belongs to. The copy
+shares them, so they do nothing for any module but their own.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+from deepspeed.runtime.zero.partition_parameters import register_external_parameter
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform
+from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number
 from ...gradients.outputs import leaves_of
 from ...patching import Patches
-from .fetcher import Fetcher, Unit
+from .fetcher import Call, Fetcher, Unit
 from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
 
@@ -63,7 +66,7 @@ def attach(model: nn.Module, fetcher: Fetcher) -> list[Any]:
         externals = getattr(module, "_external_params", {})
         if module is model or any(map(_is_fetched, [*module.parameters(), *externals.values()])):
             label = f"module {name!r} (inside {caller})" if name else "the model"
-            handles += _attach_unit(module, Unit.of(label, list(filter(_is_fetched, own)), module is model), fetcher)
+            handles += _attach_unit(Unit.of(module, label, list(filter(_is_fetched, own)), module is model), fetcher)
         if persistent := [param for param in own if hasattr(param, "ds_id") and is_persistent(param)]:
             handles.append(_attach_persistence_check(module, persistent, fetcher))
         if type(module) not in _USE_THEIR_INPUT_ONCE:
@@ -128,8 +131,8 @@ def _watched_table(name: str, module: nn.Module, params: dict[str, Any], fetcher
 def _attach_persistence_check(module: nn.Module, persistent: list[Any], fetcher: Fetcher) -> Any:
     """For when the program calls a submodule directly, after something has partitioned the persistent parameters."""
 
-    def check(module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling():
+    def check(called: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or called is not module:
             return
         for param in persistent:
             if param.ds_status is NOT_AVAILABLE:
@@ -138,49 +141,86 @@ def _attach_persistence_check(module: nn.Module, persistent: list[Any], fetcher:
     return module.register_forward_pre_hook(check, prepend=True)
 
 
-def _attach_unit(module: nn.Module, unit: Unit, fetcher: Fetcher) -> list[Any]:
+def _attach_unit(unit: Unit, fetcher: Fetcher) -> list[Any]:
+    first_nodes: list[int] = []  # autograd's count at the start of each call under way
+
     @torch.compiler.disable
-    def before_forward(module: Any, args: Any) -> None:
-        externals = module.__dict__.get("_external_params")
-        fetcher.begin_forward(
-            unit, [*unit.params, *filter(_is_fetched, externals.values())] if externals else unit.params
-        )
+    def before_forward(module: nn.Module, args: Any) -> None:
+        if module is unit.module:
+            first_nodes.append(next_node_number())
+            fetcher.begin_forward(unit, unit.params + _externals(module))
 
     @torch.compiler.disable
     def after_forward(module: nn.Module, args: Any, output: Any) -> Any:
-        if not fetcher.calls or fetcher.calls[-1].unit is not unit:
+        if module is not unit.module or not fetcher.calls or fetcher.calls[-1].unit is not unit:
             return None  # an earlier hook raised, so `before_forward` never ran
-        call = fetcher.calls[-1]
+        call, first_node = fetcher.calls[-1], first_nodes.pop()
         try:
-            if not call.params and not unit.is_root:
-                return None
-            if _may_hide_backward(output, call.params):
-                fetcher.pin(call.params)
-            if inside_func_transform():
-                return None
-            return apply_to_tensors_only(lambda tensor: _announce(tensor, lambda: fetcher.begin_backward(call)), output)
+            if externals := _externals(module):  # forward may have registered more
+                fetcher.keep_for(call, externals)
+            return _watch_output(output, call, first_node, fetcher) if call.params or unit.is_root else None
         finally:
             fetcher.end_forward()
 
     return [
-        module.register_forward_pre_hook(before_forward, prepend=True),  # other hooks may use the weights
-        module.register_forward_hook(after_forward, always_call=True),
+        unit.module.register_forward_pre_hook(before_forward, prepend=True),  # other hooks may use the weights
+        unit.module.register_forward_hook(after_forward, always_call=True),
     ]
 
 
-def _may_hide_backward(output: Any, params: list[Any]) -> bool:
-    """Whether backward may come without warning: through an object, or a result that the module has put elsewhere."""
-    if not torch.is_grad_enabled() or (output is None and inside_autograd()):  # a recomputation stops early
-        return False
+def _externals(module: nn.Module) -> list[Any]:
+    externals = vars(module).get("_external_params")
+    return list(filter(_is_fetched, externals.values())) if externals else []
+
+
+def _watch_output(output: Any, call: Call, first_node: int, fetcher: Fetcher) -> Any:
+    """Sees to it that the fetcher hears of the call's backward in time."""
     if inside_func_transform():
-        return True
-    leaves = list(leaves_of(output))
-    if not all(isinstance(leaf, torch.Tensor | int | float | str | None) for leaf in leaves):
+        return fetcher.pin(call.params) if torch.is_grad_enabled() else None
+
+    def announce(*unused: Any) -> None:
+        fetcher.begin_backward(call)
+
+    def watch(tensor: torch.Tensor) -> torch.Tensor:
+        param = tensor if hasattr(tensor, "ds_id") else getattr(tensor, "ds_param_alias", None)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = _BeforeBackward.apply(tensor, announce)
+        elif param is not None:
+            tensor = tensor.detach()  # a returned weight must outlive its release
+        if param is not None:
+            tensor.ds_param_alias = param  # type: ignore[attr-defined]
+            _hand_to_caller(param, fetcher)
+        return tensor
+
+    is_plain = type(output) is torch.Tensor and output.requires_grad
+    if not is_plain and torch.is_grad_enabled() and (output is not None or not inside_autograd()):
+        visible, leaves = {id(leaf) for leaf in leaves_of(output)}, list(leaves_of(output, objects_deep=3))
+        for leaf in leaves:
+            if id(leaf) not in visible and (node := getattr(leaf, "grad_fn", None)) and node_number(node) >= first_node:
+                leaf.register_hook(announce)
+        if _may_hide_backward(leaves, call.params):
+            fetcher.pin(call.params)
+    elif type(output) is torch.Tensor:
+        return watch(output)
+    return apply_to_tensors_only(watch, output)
+
+
+def _may_hide_backward(leaves: list[Any], params: list[Any]) -> bool:
+    """Whether backward may come without warning: through a closure, or a result that the module has put elsewhere."""
+    others = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | nn.Module) and not inspect.isclass(leaf)]
+    if any(callable(leaf) or getattr(leaf, "__dict__", None) for leaf in others):
         return True
     return not any(getattr(leaf, "requires_grad", False) for leaf in leaves) and any(p.requires_grad for p in params)
 
 
-def _announce(tensor: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _BeforeBackward.apply(tensor, callback)
-    return tensor.detach() if hasattr(tensor, "ds_id") else tensor  # a returned weight must outlive its release
+def _hand_to_caller(param: Any, fetcher: Fetcher) -> None:
+    """A module returns a parameter, as Megatron's layers do their bias. As in DeepSpeed, it becomes the caller's too."""
+    *callers, returning = fetcher.calls
+    if not _is_fetched(param):
+        return
+    if not callers:
+        return fetcher.pin([param])
+    if not any(id(param) in vars(call.unit.module).get("_external_params", ()) for call in callers):
+        register_external_parameter(callers[-1].unit.module, param)
+        vars(returning.unit.module).get("_external_params", {}).pop(id(param), None)
+    fetcher.keep_for(callers[-1], [param])

@@ -9,12 +9,15 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from ...comm.context import CommContext
 from ...gradients.window import Window
 from ...patching import Patches
+from ...reduction.gather import worth_a_collective
 from ..adapter import EngineAdapter, live_engines
 from ..compat import check_instance
 from . import module_hooks
-from .fetcher import Fetcher, Limits
+from .fetcher import Fetcher
+from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
 from .linear import spare_persistent
+from .trace import Limits
 
 
 class ParameterOffload(DeepSpeedZeRoOffload):
@@ -45,11 +48,9 @@ def take_over_parameters(
     model = offload.module
     for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
         manager._remove_module_hooks()
-    gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm)
-    limits = Limits(
-        offload._prefetch_bucket_sz, offload._max_reuse_distance_in_numel, offload._max_available_parameters_in_numel
-    )
-    fetcher = Fetcher(gatherer, comm, limits, window)
+    limits = _limits_of(offload, comm)
+    gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm, limits.batch)
+    fetcher = Fetcher(gatherer, FrozenPartitions(gatherer.persistent, patches), comm, limits, window)
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)
     offload.forward_hooks, offload.backward_hooks = [], []
@@ -61,6 +62,14 @@ def take_over_parameters(
     gatherer.request([param for param in gatherer.missing_persistent() if param.ds_numel == 0])
     patches.on_undo(lambda: _hand_back(model, fetcher))
     return fetcher
+
+
+def _limits_of(offload: Any, comm: CommContext) -> Limits:
+    prefetch, live = offload._prefetch_bucket_sz, offload._max_available_parameters_in_numel
+    if not comm.streams.exist:  # a CPU gains nothing from a deep look-ahead, since it does the gathering itself
+        return Limits(prefetch, offload._max_reuse_distance_in_numel, live, prefetch, comm.bucket_size)
+    batch = max(min(2 * worth_a_collective(comm.group.size, comm.device), live // 4), min(comm.bucket_size, live // 8))
+    return Limits(prefetch, offload._max_reuse_distance_in_numel, live, live, max(batch, 1))
 
 
 def _managers_of(model: torch.nn.Module) -> list[ParameterOffload]:

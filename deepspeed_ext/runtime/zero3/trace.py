@@ -10,6 +10,16 @@ from ...comm.ops import Op
 _LONGEST = 1 << 17  # a program that only ever calls submodules never restarts the trace
 
 
+class Limits(NamedTuple):
+    """In elements. The first three are DeepSpeed's `stage3_*` settings."""
+
+    prefetch: int  # what each module adds to the look-ahead
+    reuse_distance: int
+    live: int
+    look_ahead: int
+    batch: int  # the most that one gather should carry
+
+
 class Use(NamedTuple):
     op: Op
     params: list[Any]
@@ -38,13 +48,15 @@ class Trace:
             expected = self._uses[position] if position < len(self._uses) else None
             self.on_track = expected is not None and expected.op.digest == use.op.digest
 
-    def to_prefetch(self, numel: int, room: int) -> Iterator[Any]:
-        """Top the look-ahead up to `numel` elements once half is used, so that gathers are few and large."""
+    def to_prefetch(self, limits: Limits, room: int) -> Iterator[Any]:
+        """Top the look-ahead up once a batch of it is free, so that gathers are few and large."""
         if not self.on_track:
             return
         position = len(self._seen)
         self._prefetched_to = max(self._prefetched_to, position)
-        if 2 * self._distance(self._prefetched_to) > numel:
+        numel = min(limits.prefetch * position, limits.look_ahead)
+        ahead, batch = self._distance(self._prefetched_to), min(numel / 2, limits.batch)
+        if ahead > numel - batch or (room < batch and ahead > batch):
             return
         end = self._numel_before[self._prefetched_to] + room
         while self._prefetched_to < len(self._uses) and self._distance(self._prefetched_to) < numel:

@@ -1,0 +1,133 @@
+"""Takes buckets from the local sums through a collective into the stores, several at a time on an accelerator."""
+
+import collections
+import functools
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .._torch import is_sole_owner
+from ..comm.context import CommContext
+from ..comm.group import Wait
+from ..comm.ops import Op
+from .bucket import Bucket
+from .local_grads import LocalGrads
+from .reduced_grads import ReducedGrads
+
+
+class Observer(Protocol):
+    """Sees, and may change, a bucket between its reduction and the stores. Must not raise."""
+
+    def op(self) -> Op | None:
+        """What must be the same on all ranks."""
+
+    def wants_wholes(self, bucket: Bucket) -> bool: ...
+    def see_parts(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None: ...
+    def see_wholes(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None: ...
+
+
+class _InFlight(NamedTuple):
+    flat: torch.Tensor
+    finish: Wait
+
+
+class BucketQueue:
+    """Owns the buckets in flight, and their memory."""
+
+    def __init__(self, comm: CommContext, local: LocalGrads, reduced: ReducedGrads) -> None:
+        self._comm, self._local, self._reduced = comm, local, reduced
+        self._in_flight: collections.deque[_InFlight] = collections.deque()
+        self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    @torch.no_grad()
+    def launch(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
+        streams = self._comm.streams
+        self.finish(keep=2 * self._comm.bucket_size if streams.exist and not any_rank_observes else None)
+        flat, scale = self._flatten(bucket)
+        self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts))
+        wait = self._start(bucket, flat, observer, any_rank_observes, scale)
+
+        def copy_out() -> None:
+            wait()
+            self._reduced.add(bucket, flat, scale)
+
+        finish: Wait = copy_out
+        if streams.exist and observer is None and not any_rank_observes:  # hooks belong on the stream that computes
+            try:
+                finish = streams.run_beside(streams.reduce, copy_out)
+            except torch.OutOfMemoryError as error:  # the collective has started, so this launch must not fail
+                finish = functools.partial(_raise, error)
+        self._in_flight.append(_InFlight(flat, finish))
+
+    def launch_zeros(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
+        """For a rank that is not in the backward pass which the others are running. It keeps nothing."""
+        self.finish()
+        flat = self._buffer("flat", bucket.layouts[0].comm_dtype, bucket.numel).zero_()
+        self._in_flight.append(_InFlight(flat, self._start(bucket, flat, observer, any_rank_observes, 1.0)))
+
+    @torch.no_grad()
+    def finish(self, keep: int | None = None) -> None:
+        """With `keep`, the latest bucket goes on, and as many elements of those before it."""
+        in_flight = self._in_flight
+        while in_flight and (keep is None or sum(each.flat.numel() for each in list(in_flight)[:-1]) > keep):
+            in_flight.popleft().finish()
+
+    def release_buffers(self) -> None:
+        self._buffers.clear()
+
+    def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float]:
+        """Returns the flat tensor, and what is left of the averaging."""
+        comm, layouts, first = self._comm, bucket.layouts, bucket.layouts[0]
+        grads, dtype = self._local.or_zeros(layouts), first.comm_dtype
+        # A large gradient is reduced where it lies. It is then scaled afterwards, which fp16 has no range for.
+        may_stay = first.numel == bucket.numel >= comm.bucket_size and dtype != torch.float16 and not first.replicated
+        before = comm.predivide or (1.0 if may_stay else first.divisor)
+        squares = self._local.read(layouts, share=before / first.divisor)
+        if (
+            may_stay
+            and before == 1
+            and grads[0].dtype == dtype
+            and grads[0].is_contiguous()
+            and is_sole_owner(grads[0])
+        ):
+            comm.kernels.measure(grads, squares)
+            return grads[0].view(-1), before / first.divisor
+        flat = self._buffer("flat", dtype, bucket.numel)
+        comm.kernels.flatten(grads, flat, bucket.rows, 1 / before, squares)
+        return flat, before / first.divisor
+
+    def _start(
+        self, bucket: Bucket, flat: torch.Tensor, observer: Observer | None, any_rank_observes: bool, scale: float
+    ) -> Wait:
+        group = bucket.group
+        if is_whole := bucket.replicated and not any_rank_observes and not group.uses_sends(flat):
+            reduced = group.all_reduce(flat)
+        else:
+            reduced = group.reduce(flat, bucket.runs, functools.partial(self._buffer, "inbox", flat.dtype))
+
+        def wait() -> None:
+            reduced()
+            if observer is not None:
+                observer.see_parts(bucket, flat, scale)
+                if observer.wants_wholes(bucket):
+                    group.all_gather(flat, bucket.runs)()
+                    observer.see_wholes(bucket, flat, scale)
+            if bucket.replicated and not is_whole:
+                # Last, so that the replicas stay equal whatever an observer did.
+                group.all_gather(flat, bucket.runs)()
+
+        return wait
+
+    def _buffer(self, purpose: str, dtype: torch.dtype, numel: int) -> torch.Tensor:
+        # Fresh CPU memory costs a page fault per page, so a bucket is kept; accelerators have a caching allocator.
+        if self._comm.streams.exist or numel > 1.1 * self._comm.bucket_size:
+            return torch.empty(numel, dtype=dtype, device=self._comm.device)
+        key = (purpose, dtype)
+        if key not in self._buffers or self._buffers[key].numel() < numel:
+            self._buffers.pop(key, None)
+            self._buffers[key] = torch.empty(numel, dtype=dtype, device="cpu")
+        return self._buffers[key][:numel]
+
+
+def _raise(error: Exception) -> None:
+    raise error

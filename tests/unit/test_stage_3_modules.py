@@ -1,0 +1,191 @@
+"""What programs do to a ZeRO-3 model's modules and parameters, beside training them."""
+
+import copy
+import functools
+import threading
+
+import deepspeed
+import peft
+import pytest
+import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from harness import Net, Setup, assert_close, batch, micro_step, rank, train
+from language_models import llama, tokens
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def test_one_rank_prints_a_sample_while_all_is_gathered():
+    setup = Setup(3)
+    engine = setup.engine()
+    for number in range(6):
+        micro_step(engine, number)
+        with deepspeed.zero.GatheredParameters(list(engine.parameters())), torch.set_grad_enabled(number % 2 == 0):
+            sample = engine(batch(9)) if rank() == 0 else None
+    twin = setup.twin().train(6)
+    twin.assert_weights(engine)
+    assert sample is None or sample.item() == pytest.approx(twin.model(batch(9)).item(), rel=1e-4)
+
+
+def test_a_copy_of_the_gathered_model_is_a_plain_model():
+    setup = Setup(3)
+    engine = train(setup.engine(), 2)
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        copied = copy.deepcopy(engine.module)
+    if rank() == 0:
+        copied(batch(9)).backward()
+        twin = setup.twin().train(2)
+        twin.backward(9, ranks=[0])
+        assert_close({"g": copied.embed.weight.grad}, {"g": twin.grad("embed.weight")})
+    setup.twin().train(3).assert_weights(train(engine, 1, start=2))
+
+
+def test_adalora_registers_external_parameters_in_forward(monkeypatch):
+    def make_model():
+        config = peft.AdaLoraConfig(init_r=3, target_r=2, total_step=9, target_modules=["q_proj"])
+        return peft.get_peft_model(llama(), config)
+
+    def loss_of(model, data):
+        return model(input_ids=tokens(data), labels=tokens(data)).loss
+
+    setup = Setup(3, persist_below=0)
+    engine, twin = setup.engine(make_model), setup.twin(make_model)
+    monkeypatch.setattr("transformers.integrations.is_deepspeed_zero3_enabled", lambda: True)
+    monkeypatch.setattr("peft.utils.integrations.check_deepspeed_zero3_enabled", lambda: True, raising=False)
+    for number in range(4):
+        engine.backward(loss_of(engine, batch(number)))
+        twin.backward(number, loss_of=loss_of)
+        twin.assert_grads(engine.grads.items())
+        engine.step()
+        twin.step()
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(5, 3), nn.Linear(5, 3).requires_grad_(False)
+
+    def forward(self, data):
+        return (self.student(data.randn(2, 5)) - self.teacher(data.randn(2, 5))).square().mean()
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_persistent_teacher_follows_through_its_partitions(through_data):
+    setup = Setup(3, persist_below=1000)
+    engine, twin = setup.engine(Distilled), setup.twin(Distilled)
+    for number in range(3):
+        micro_step(engine, number)
+        twin.train(1, start=number)
+        for model, part in ((engine.module, lambda p: p.ds_tensor), (twin.model, torch.Tensor.detach)):
+            for old, new in zip(model.teacher.parameters(), model.student.parameters(), strict=True):
+                (part(old).data if through_data else part(old)).lerp_(part(new), 0.5)
+    engine(batch(9))
+    twin.assert_weights(engine)
+
+
+def test_one_rank_may_look_at_a_frozen_partition():
+    setup = Setup(3, persist_below=1000)
+    engine = train(setup.engine(Distilled), 1)
+    assert rank() != 0 or engine.module.teacher.weight.ds_tensor.data.isfinite().all()
+    setup.twin(Distilled).train(3).assert_weights(train(engine, 2, start=1))
+
+
+class Cache:
+    def __init__(self):
+        self.kind, self.dtype, self.keys = Cache, torch.float32, []
+
+
+class Caching(nn.Linear):
+    def forward(self, x, cache):
+        cache.keys.append(key := super().forward(x))
+        return torch.tanh(key), cache
+
+
+class WithCache(nn.ModuleList):
+    def __init__(self):
+        super().__init__(Caching(6, 6) for _ in range(4))
+
+    def forward(self, data):
+        x, cache = data.randn(2, 6), Cache()
+        for layer in self:
+            x, cache = layer(x, cache)
+        return (x if data.number % 2 else cache.keys[-1] + cache.keys[1]).square().mean()
+
+
+def test_a_layer_that_returns_a_cache_object_is_released():
+    setup = Setup(3, persist_below=0)
+    zero = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    engine, twin = setup.engine(WithCache, zero=zero), setup.twin(WithCache)
+    for number in range(2):
+        loss = engine(batch(number))
+        assert not any(param.numel() for param in engine.parameters())
+        engine.backward(loss)
+        engine.step()
+    twin.train(2).assert_weights(engine)
+
+
+class ReturnsBias(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.t(), self.bias
+
+
+class AddsBias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = ReturnsBias(4, 12)
+
+    def forward(self, data):
+        y, bias = self.layer(data.randn(2, 4))
+        if hasattr(self.layer.weight, "ds_id"):
+            assert bias.ds_param_alias.shape == (12,) and id(bias.ds_param_alias) in self._external_params
+        return (y + bias).square().mean()
+
+
+def test_a_returned_bias_becomes_the_callers_external_parameter():
+    setup = Setup(3, persist_below=0)
+    engine = train(setup.engine(AddsBias, zero={"stage3_max_reuse_distance": 0}), 4)
+    setup.twin(AddsBias).train(4).assert_weights(engine)
+
+
+def test_torchscript_works_and_destroy_undoes_every_patch():
+    engine = train(Setup(3).engine(), 1)
+    model, optimizer, x = engine.module, engine.optimizer, torch.ones(1, 2)
+    assert torch.equal(torch.jit.script(layer := nn.Linear(2, 2))(x), layer(x))
+    engine.destroy()
+    assert torch.nn.functional.linear is zero3_linear_wrap
+    for each in (optimizer, optimizer.parameter_offload, model.embed._parameters, model.frozen.bias.ds_tensor):
+        assert not type(each).__module__.startswith("deepspeed_ext")
+    assert "zero_grad" not in {*vars(model), *vars(engine.basic_optimizer)}
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert not any(param._post_accumulate_grad_hooks or param._backward_hooks for param in model.parameters())
+
+
+def in_another_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_probe_tells_graphs_apart_whatever_thread_built_them(stage):
+    engine = train(Setup(stage).engine(Net), 1)
+    earlier = engine(batch(0))
+
+    def probe(loss_of):
+        with engine.probe("frozen.weight") as opened:
+            engine.backward(loss_of())
+        return opened.grads.norms()["frozen.weight"]
+
+    assert probe(lambda: in_another_thread(functools.partial(engine, batch(0)))) == probe(lambda: engine(batch(0))) > 0
+
+    def refusal():
+        with pytest.raises(DeepSpeedExtError) as caught:
+            probe(lambda: earlier)
+        return str(caught.value)
+
+    assert "ran before the probe" in in_another_thread(refusal)
