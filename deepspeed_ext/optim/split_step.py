@@ -89,7 +89,7 @@ def places_in(tree: OptimizerTree) -> dict[str, dict[Any, Any]]:
 
 def _is_small(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.numel() <= _LARGEST_TENSOR and not isinstance(value, torch.nn.Parameter)
+        return value.numel() <= _LARGEST_TENSOR and not value.requires_grad
     if isinstance(value, tuple):
         return all(isinstance(item, int | float | None) for item in value)
     return isinstance(value, int | float | str | numpy.number | None)
@@ -103,7 +103,8 @@ def own_random_numbers(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+            module = torch.get_device_module(device)
+            getattr(module, "manual_seed", module.manual_seed_all)(seed)  # a backend need have only the second
         random.seed(seed)
         numpy.random.seed(seed)
         try:

@@ -31,7 +31,10 @@ class OptimizerTree:
 
     @property
     def name(self) -> str:
-        return type(self.root).__name__
+        """With its package, if it could be taken for one of torch's, as GaLore's AdamW could."""
+        kind = type(self.root)
+        is_namesake = getattr(torch.optim, kind.__name__, kind) is not kind
+        return f"{kind.__module__.partition('.')[0]}.{kind.__name__}" if is_namesake else kind.__name__
 
     def groups(self) -> dict[str, Group]:
         """By path. One that several members share comes once."""

@@ -1,7 +1,7 @@
 """The user's optimizer, stepped on whole fp32 parameters. Each has one owner, and only the owner keeps its state."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class WholeOptimizer:
         self.written: dict[Address, int] = {}  # the step that last wrote each shared value on this rank
 
         self._nan = torch.full((), torch.nan, dtype=torch.float32, device=device)
-        stand_ins = {layout: torch.nn.Parameter(self._nan.expand(layout.shape)) for layout in layouts}
+        stand_ins = {layout: self._nan.expand(layout.shape).detach().requires_grad_() for layout in layouts}
         self.own = {layout: stand_ins[layout] for layout in layouts if self.owners[layout] == layout.group.rank}
         for layout, stand_in in stand_ins.items():
             vars(stand_in).update(tree.tags_of(layout.param))
@@ -66,7 +66,9 @@ class WholeOptimizer:
         tree.replace_params({layout.param: stand_in for layout, stand_in in stand_ins.items()})
         tree.keep_only(set(self.own.values()))
 
-    def step(self, weights: Tensors, grads: Tensors, grad_factor: torch.Tensor | None = None) -> None:
+    def step(
+        self, weights: Tensors, grads: Tensors, grad_factor: torch.Tensor | None, frozen: Container[torch.Tensor]
+    ) -> None:
         """Takes this rank's shards of all parameters, and updates `weights` in place.
 
         If the optimizer raises anywhere, the exchange goes on, so that no rank is left waiting; then all raise.
@@ -76,7 +78,7 @@ class WholeOptimizer:
         self.steps += 1
         split, failure = SplitStep(self.tree), None
         for number, hands in enumerate(rounds):
-            params = self._fill(hands, weights, grads, grad_factor)
+            params = self._fill(hands, weights, grads, grad_factor, frozen)
             try:
                 if params and failure is None:
                     with own_random_numbers(hash((self.seed, self.steps, number, hands[0].group.rank)), self.device):
@@ -129,7 +131,12 @@ class WholeOptimizer:
         self.tree.set_states(states)
 
     def _fill(
-        self, hands: Sequence[Hand], weights: Tensors, grads: Tensors, factor: torch.Tensor | None
+        self,
+        hands: Sequence[Hand],
+        weights: Tensors,
+        grads: Tensors,
+        factor: torch.Tensor | None,
+        frozen: Container[torch.Tensor],
     ) -> set[torch.Tensor]:
         """Returns the stand-ins to step. Gradients come first, so that those in 16 bits are gone in time."""
         own_grads = exchange.gather(hands, grads)
@@ -139,8 +146,8 @@ class WholeOptimizer:
                 grad.mul_(factor)
         for layout, whole in exchange.gather(hands, weights).items():
             self.own[layout].data = whole.to(self.device, torch.float32)
-            self.own[layout].grad = own_grads[layout] if layout.param.requires_grad else None
-        return {self.own[layout] for layout in own_grads if layout.param.requires_grad}
+            self.own[layout].grad = None if layout.param in frozen else own_grads[layout]
+        return {self.own[layout] for layout in own_grads if layout.param not in frozen}
 
     def _empty(self, hands: Sequence[Hand], weights: Tensors) -> None:
         wholes = {}

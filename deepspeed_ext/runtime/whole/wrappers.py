@@ -64,6 +64,7 @@ class WholeWrapper(OptimizerMixin):
     WEIGHTS_KEY: str  # of the fp32 partitions in the state dict
     optimizer: Any
     whole: WholeOptimizer
+    frozen: set[torch.Tensor] | None = None  # in the update under way; None leaves it to `requires_grad`
     _layout_patches: Patches  # undoing them makes the wrapper flat again
 
     def begin(self, choice: Choice, layouts: Sequence[ShardLayout], context: CommContext) -> None:
@@ -140,8 +141,9 @@ class WholeWrapper(OptimizerMixin):
         if update.is_done:
             return
         grads, update.grads, update.is_done = update.grads or [flat.grad for flat in weights], None, True
+        frozen = {param for param in self._layout_of if not param.requires_grad} if self.frozen is None else self.frozen
         try:
-            self.whole.step(self.shards(weights), self.shards(grads), update.grad_factor)
+            self.whole.step(self.shards(weights), self.shards(grads), update.grad_factor, frozen)
         except DeepSpeedExtError as error:  # raised once DeepSpeed has brought the model's weights up to date
             update.failure = error
 
