@@ -1,30 +1,34 @@
 # Each target first makes the virtual environment that it needs. `make test VENV=...` uses one of yours as it is.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= $(if $(OFFLINE),.venv-offline,.venv)
 RANKS ?= 2
+# With OFFLINE=1 the environment is PYTHON's own, plus the wheels that `make wheels` has collected for that version.
+WHEELS ?= wheels
+WHEELS_PYTHON ?= 3.12
+CUDA_TORCH ?= 2.11.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export GLOO_SOCKET_IFNAME ?= lo
 export OMP_NUM_THREADS ?= 1
 
-READY := $(if $(filter .venv,$(VENV)),.venv/ready)
+READY := $(addsuffix /ready,$(filter .venv .venv-offline,$(VENV)))
 OLDEST := $(abspath out/deepspeed-0.20.2)
 ONE_PROCESS := tests/local tests/kernels tests/standalone
 unit = scripts/launch $(1) --module pytest -q
 
-.PHONY: demo test test-slow test-all test-oldest lint bench fuzz soak gpu-check
+.PHONY: demo test test-slow test-all test-oldest lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
-	scripts/launch $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
+	scripts/launch --share $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
 	deepspeed-ext report out/demo/grads.jsonl --plot out/demo/report.png
 
 test: $(READY)
-	pytest -q -rs -m "not slow" $(ONE_PROCESS)
+	python -m pytest -q -rs -m "not slow" $(ONE_PROCESS)
 	$(call unit,2) -m "not slow" tests/unit
 	$(call unit,3) -m "not slow" tests/unit
 
 test-slow: $(READY)
-	pytest -q -rs -m slow $(ONE_PROCESS)
+	python -m pytest -q -rs -m slow $(ONE_PROCESS)
 	$(call unit,1) tests/unit
 	$(call unit,2) -m slow tests/unit
 	$(call unit,3) -m slow tests/unit
@@ -51,14 +55,27 @@ soak: $(READY)
 	SOAK_STEPS=2000 $(call unit,2) --timeout 1800 tests/unit/test_memory.py
 
 gpu-check: $(READY)
-	deepspeed-ext doctor
-	pytest -q -rs tests/kernels
-	scripts/check-on-gpus
+	scripts/gpu-check $(if $(GLOO),--gloo) $(ONLY)
+
+wheels: $(READY)
+	scripts/collect-wheels $(WHEELS) $(WHEELS_PYTHON)
+
+link-cuda: .venv-cuda-$(CUDA_TORCH)/ready
+	PYTHONPATH=. $(<D)/bin/python scripts/link-cuda
 
 .venv/ready: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet $$(grep -E '^(torch|setuptools|wheel|ninja|numpy)==' requirements.txt)
 	.venv/bin/pip install --quiet --no-build-isolation --requirement requirements.txt --editable .
+	touch $@
+
+.venv-offline/ready: pyproject.toml $(wildcard $(WHEELS)/*.whl)
+	scripts/offline-venv $(PYTHON) $(@D) $(WHEELS)
+	touch $@
+
+.venv-cuda-%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$* ninja numpy
 	touch $@
 
 $(OLDEST)/deepspeed: | $(READY)

@@ -2,39 +2,42 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
-import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cpuinfo
 import torch
 
-from . import chart
+from deepspeed_ext.verify.launcher import run_program, run_ranks
 
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
+QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
+BRIEF = {"BENCH_ROUNDS": "0.3", "BENCH_CASES": "dense|lora"}
 NAMES = ["kernels", "step", "memory", "reads", "accumulation", "overheads", "probe", "scaling", "muon"]
 
 
-def launches(name: str, ranks: int, out: str) -> list[tuple[list[str], dict[str, str]]]:
+def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
     if name == "kernels":
-        return [([sys.executable, *module], {})]
+        return [partial(run_program, module)]
     if name == "scaling":
-        return [([sys.executable, *module, str(size)], {}) for size in (8, 64, 512)]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+        return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
     environments = {"memory": [RETURN_FREED_MEMORY], "probe": [{}, RETURN_FREED_MEMORY]}.get(name, [{}])
-    return [([*command, *module], environment) for environment in environments]
+    return [partial(run_ranks, module, [environment] * ranks) for environment in environments]
 
 
 def run(name: str, ranks: int) -> dict:
     cases: dict = {}
-    quiet = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
     with tempfile.NamedTemporaryFile() as out:
-        for command, environment in launches(name, ranks, out.name):
-            subprocess.run(command, env=os.environ | quiet | environment, check=True)
+        for launch in launches(name, ranks, out.name):
+            if status := launch():
+                sys.exit(f"The benchmark {name} failed with status {status}.")
             for case, rows in json.loads(Path(out.name).read_text()).items():
                 for row, figures in rows.items():
                     rounded = {key: float(f"{value:.4g}") for key, value in figures.items()}
@@ -46,12 +49,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all by default")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
+    parser.add_argument("--ranks", type=int, help="by default one for each GPU, or 2 on the CPU")
+    parser.add_argument("--brief", action="store_true", help="fewer rounds, and only the short cases of step")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"no benchmark is named {', '.join(unknown)}")
 
     on_gpu = torch.cuda.is_available()
-    ranks = torch.cuda.device_count() if on_gpu else 2
+    ranks = options.ranks or (torch.cuda.device_count() if on_gpu else 2)
+    os.environ.update(QUIET | (BRIEF if options.brief else {}))
     hardware = (
         torch.cuda.get_device_name() if on_gpu else f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores"
     )
@@ -65,7 +71,9 @@ def main() -> None:
         print(f"\n=== {name} ({number} of {len(names)}) ===", flush=True)
         results[name] = run(name, ranks)
         path.write_text(json.dumps(results, indent=1) + "\n")
-        if name == "step":
+        if name == "step" and importlib.util.find_spec("matplotlib"):
+            from . import chart
+
             chart.draw(results, options.out / "step.png")
     print(f"\nThe figures are in {path}")
 

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if ON_GPU else torch.device("cpu")
+if ON_GPU:
+    torch.cuda.set_device(DEVICE)
 IS_FIRST = os.environ.get("RANK", "0") == "0"
 ROUNDS = float(os.environ.get("BENCH_ROUNDS", 1))  # scales every repeat count
 

@@ -23,12 +23,24 @@ def run_ranks(
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": size, "LOCAL_SIZE": size}
     threads = max((os.cpu_count() or 1) // len(environments), 1)
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(min(threads, 8))}
+    wholes = [
+        {**defaults, **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
+        for rank, own in enumerate(environments)
+    ]
+    return _run(arguments, wholes, time_limit)
+
+
+def run_program(arguments: Sequence[str], time_limit: float = float("inf")) -> int:
+    """The same for one process that is no rank."""
+    return _run(arguments, [os.environ], time_limit)
+
+
+def _run(arguments: Sequence[str], environments: Sequence[Mapping[str, str]], time_limit: float) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
     on_termination = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        for rank, own in enumerate(environments):
-            environment = {**defaults, **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
-            ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment))
+        for environment in environments:
+            ranks.append(subprocess.Popen([sys.executable, "-u", *arguments], env=environment))
         return _wait(ranks, time.monotonic() + time_limit)
     finally:
         for process in ranks:

@@ -37,7 +37,7 @@ class Placement:
 
     def run(self, arguments: Sequence[str], time_limit: float = float("inf")) -> int:
         """Run Python with `arguments` on every rank."""
-        return run_ranks(["-u", *self.prefix, *arguments], self.environments, time_limit)
+        return run_ranks([*self.prefix, *arguments], self.environments, time_limit)
 
 
 def device_count() -> int:
