@@ -13,14 +13,18 @@ export OMP_NUM_THREADS ?= 1
 
 READY := $(addsuffix /ready,$(filter .venv .venv-offline,$(VENV)))
 OLDEST := $(abspath out/deepspeed-0.20.2)
+PYTHON_SCRIPTS := scripts/gpu-check scripts/launch scripts/link-cuda
 ONE_PROCESS := tests/local tests/kernels tests/standalone
+ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
 unit = scripts/launch $(1) --module pytest -q
 
-.PHONY: demo test test-slow test-all test-oldest lint bench fuzz soak gpu-check wheels link-cuda
+.PHONY: demo test test-slow test-simulated test-all test-oldest lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
 	scripts/launch --share $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
 	deepspeed-ext report out/demo/grads.jsonl --plot out/demo/report.png
+	nvidia-smi >/dev/null 2>&1 || PYTHONPATH=tests scripts/launch $(RANKS) --module simulated \
+		examples/demo.py --steps 5 --records out/demo/simulated.jsonl
 
 test: $(READY)
 	python -m pytest -q -rs -m "not slow" $(ONE_PROCESS)
@@ -34,15 +38,21 @@ test-slow: $(READY)
 	$(call unit,3) -m slow tests/unit
 	$(call unit,4) tests/unit
 
-test-all: test test-slow
+# The code path of GPUs and NCCL, on the simulated device.
+test-simulated: $(READY)
+	$(call unit,1) -p simulated $(ON_DEVICE)
+	$(call unit,2) -p simulated $(ON_DEVICE)
+	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE)) -m "not slow" tests/unit
+
+test-all: test test-slow test-simulated
 
 # The oldest DeepSpeed that we accept, laid over the pinned one.
 test-oldest: $(READY) $(OLDEST)/deepspeed
 	PYTHONPATH=$(OLDEST) TORCH_EXTENSIONS_DIR=$(OLDEST)/built $(call unit,2) tests/unit/$(ONLY)
 
 lint: $(READY)
-	ruff check .
-	ruff format --check .
+	ruff check . $(PYTHON_SCRIPTS)
+	ruff format --check . $(PYTHON_SCRIPTS)
 	mypy
 
 bench: $(READY)

@@ -19,12 +19,25 @@ from deepspeed_ext.verify.launcher import run_program, run_ranks
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
 QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
 BRIEF = {"BENCH_ROUNDS": "0.3", "BENCH_CASES": "dense|lora"}
-NAMES = ["kernels", "step", "memory", "reads", "accumulation", "overheads", "probe", "scaling", "muon"]
+NAMES = [
+    "kernels",
+    "step",
+    "memory",
+    "reads",
+    "accumulation",
+    "overheads",
+    "probe",
+    "scaling",
+    "muon",
+    "timeline",
+    "latency",
+]
+DEFAULT_NAMES = NAMES[:-1]  # the last needs root
 
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
-    if name == "kernels":
+    if name in ("kernels", "timeline", "latency"):
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
@@ -47,7 +60,9 @@ def run(name: str, ranks: int) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all by default")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last by default"
+    )
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, or 2 on the CPU")
     parser.add_argument("--brief", action="store_true", help="fewer rounds, and only the short cases of step")
@@ -67,7 +82,7 @@ def main() -> None:
     earlier = json.loads(path.read_text()) if path.exists() else {}
     results = earlier if all(earlier.get(key) == value for key, value in setting.items()) else setting
     options.out.mkdir(parents=True, exist_ok=True)
-    for number, name in enumerate(names := options.names or NAMES, start=1):
+    for number, name in enumerate(names := options.names or DEFAULT_NAMES, start=1):
         print(f"\n=== {name} ({number} of {len(names)}) ===", flush=True)
         results[name] = run(name, ranks)
         path.write_text(json.dumps(results, indent=1) + "\n")
