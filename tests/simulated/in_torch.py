@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -92,14 +92,22 @@ def _autocast(name: str) -> Callable[..., Any]:
 def _register_collectives(native: ModuleType) -> None:
     dist.Backend.register_backend(BACKEND, native.make_backend, devices=[DEVICE])
     warnings.filterwarnings("ignore", BARRIER_WARNING)
-    set_timeout = distributed_c10d._set_pg_timeout
+    # torch offers these three for its own backends alone.
+    set_timeout, count = distributed_c10d._set_pg_timeout, dist.ProcessGroup._get_sequence_number_for_group
+
+    def backend_of(group: dist.ProcessGroup) -> Any:
+        return next((group._get_backend(device) for device in group._device_types if device.type == DEVICE), None)
 
     def set_timeout_here_too(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
-        if dist.get_backend(group) != BACKEND:
-            return set_timeout(timeout, group)
-        native.set_timeout((group or dist.group.WORLD)._get_backend(torch.device(DEVICE)), timeout)
+        backend = backend_of(group or dist.group.WORLD)
+        return set_timeout(timeout, group) if backend is None else native.set_timeout(backend, timeout)
+
+    def count_here_too(group: dist.ProcessGroup) -> int:
+        return count(group) if (backend := backend_of(group)) is None else native.collectives_started(backend)
 
     distributed_c10d._set_pg_timeout = set_timeout_here_too
+    dist.ProcessGroup._get_sequence_number_for_group = count_here_too
+    torch._C._distributed_c10d.Backend.options = property(lambda own: SimpleNamespace(_timeout=native.timeout_of(own)))
 
 
 def _watch_raw_pointers() -> None:

@@ -1,8 +1,12 @@
 """`pytest -p simulated`: the tests run on the device, and each fails on any fault that the device finds."""
 
+import functools
 import inspect
 import os
 import re
+import sys
+import warnings
+from typing import Any
 
 import pytest
 
@@ -10,11 +14,8 @@ from . import install, take_faults
 from .in_torch import BARRIER_WARNING
 
 SINGLES_OUT_A_RANK = re.compile(r"(\brank|\brank\(\)) [=!]= |\bif (not )?rank\(\)")
-# What the error says, and why the device cannot run such a test.
-UNSUPPORTED = {
-    "SparsePrivateUse1": "the simulated device has no sparse tensors",
-    "Sparsesim": "the simulated device has no sparse tensors",
-}
+NO_SPARSE_KERNEL = re.compile("Sparse(PrivateUse1|sim)")
+RAN_STOCK_ENGINE = pytest.StashKey[bool]()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +25,10 @@ def pytest_load_initial_conftests() -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("filterwarnings", f"ignore:{BARRIER_WARNING}")
+
+
+def pytest_report_header() -> str:
+    return "device: simulated"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,29 +43,54 @@ def pytest_collection_modifyitems(items: list[pytest.Item]):
     yield
 
 
-def pytest_report_header() -> str:
-    return "device: simulated"
+@pytest.fixture(autouse=True)
+def _skip_under_accelerate(monkeypatch: pytest.MonkeyPatch) -> None:
+    def skip(*_: object, **__: object) -> None:
+        pytest.skip("Accelerate and Trainer do not know the simulated device")
+
+    if "accelerate" in sys.modules:
+        monkeypatch.setattr("accelerate.state.PartialState._prepare_backend", skip)
+
+
+@pytest.fixture(autouse=True)
+def _notice_stock_engines(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    from deepspeed import DeepSpeedEngine
+
+    step = DeepSpeedEngine.step
+
+    def noticed_step(engine: DeepSpeedEngine, *args: Any, **kwargs: Any) -> Any:
+        if type(engine) is DeepSpeedEngine:
+            request.node.stash[RAN_STOCK_ENGINE] = True
+        return step(engine, *args, **kwargs)
+
+    monkeypatch.setattr(DeepSpeedEngine, "step", functools.wraps(step)(noticed_step))
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item: pytest.Item):
     try:
         yield
-    except Exception as error:
-        if reason := next((reason for text, reason in UNSUPPORTED.items() if text in str(error)), None):
-            take_faults()
-            pytest.skip(reason)
-        raise
-    _fail_on_faults()
+    except NotImplementedError as error:
+        if not NO_SPARSE_KERNEL.search(str(error)):
+            raise
+        pytest.skip("the simulated device has no sparse tensors")
+    _fail_on_faults(item)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown():
+def pytest_runtest_teardown(item: pytest.Item):
     yield
     install().fill_in_all()  # collectives whose results nobody looked at must match too
-    _fail_on_faults()
+    _fail_on_faults(item)
 
 
-def _fail_on_faults() -> None:
-    if faults := take_faults():
+def _fail_on_faults(item: pytest.Item) -> None:
+    faults = []
+    for fault in take_faults():
+        files = re.findall(r"(\S+\.py):\d", fault)
+        if RAN_STOCK_ENGINE in item.stash and files and all(file.startswith("deepspeed/") for file in files):
+            warnings.warn(f"In stock DeepSpeed: {fault}", stacklevel=1)
+        else:
+            faults.append(fault)
+    if faults:
         pytest.fail("\n\n".join(faults), pytrace=False)

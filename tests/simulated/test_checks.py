@@ -294,6 +294,15 @@ def test_a_collective_holds_its_tensors_until_the_wait_but_not_their_storage(fau
     assert torch.accelerator.memory_allocated() == before
 
 
+def test_a_group_tells_its_timeout_and_counts_its_collectives():
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=77), group)
+    dist.all_reduce(ones(1), group=group)
+    dist.broadcast(ones(1), 0, group)
+    assert group._get_backend(torch.device(DEVICE)).options._timeout.seconds == 77
+    assert group._get_sequence_number_for_group() == 2
+
+
 def test_collectives_refuse_what_nccl_refuses():
     for tensor, text in [(torch.ones(2), "device type cpu"), (ones(4)[::2], "contiguous"), (ones(2).short(), "int16")]:
         with pytest.raises(Exception, match=text):

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kLinesShown = 3;
 constexpr const char* kPlumbing[] = {"/torch/", "/deepspeed/comm/", "/deepspeed/utils/nvtx", "/_pytest/", "/pluggy/",
-                                     "/simulated/in_", "/simulated/device"};
+                                     "/simulated/in_", "/simulated/device", "/simulated/plugin", "/typing_extensions"};
 
 // The file's last two names, or nothing for code that only passes calls on.
 const std::string& file_of(PyCodeObject* code) {
@@ -68,6 +68,8 @@ PYBIND11_MODULE(simulator, module) {
     return make_backend(store.value_or(nullptr), rank, size, timeout);
   });
   module.def("set_timeout", [](c10d::Backend& backend, std::chrono::milliseconds time) { backend.setTimeout(time); });
+  module.def("timeout_of", [](c10d::Backend& backend) { return backend.getBackendOptions()->timeout; });
+  module.def("collectives_started", [](c10d::Backend& backend) { return backend.getSequenceNumberForGroup(); });
   module.def("fill_in_all", fill_in_all, py::call_guard<py::gil_scoped_release>());
   module.def("fill_new_memory_with", [](unsigned char byte) { fresh_byte = byte; });
   module.def("host_waits", host_waits);
