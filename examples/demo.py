@@ -8,6 +8,7 @@ its first pages, so that a few steps show the loss falling.
 
 import argparse
 import os
+import re
 import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,7 +20,7 @@ import transformers
 import deepspeed_ext
 from deepspeed_ext.ops.kernels import kernels_for
 
-TEXT = " ".join(" ".join(topics.values()).split())
+TEXT = " ".join(re.sub(r"[-=*+~|]{3,}", " ", " ".join(topics.values())).split())  # with no rules under headings
 
 
 def load(name: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -36,6 +37,14 @@ def load(name: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
 def say(text: str = "") -> None:
     if os.environ.get("RANK", "0") == "0":
         print(text, flush=True)
+
+
+def corrupt_one_sample(tokens: torch.Tensor, step: int) -> None:
+    """Nothing tells the monitor. Its report finds the sample from the gradients."""
+    rank, row = dist.get_world_size() - 1, 5
+    if dist.get_rank() == rank:
+        tokens[row] = 255
+    say(f"step {step:4}: row {row} of rank {rank} is overwritten with one byte, for the report to find")
 
 
 def show_gradients(engine) -> None:
@@ -64,7 +73,7 @@ def main() -> None:
     config = {
         "train_micro_batch_size_per_gpu": rows,
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 1000},
-        "deepspeed_ext": {"monitor": {"every": 1, "path": options.records}},
+        "deepspeed_ext": {"monitor": {"every": 1, "path": options.records, "samples": 3}},
     }
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     say("Starting the engine. The first run on a machine compiles kernels, for a minute or two.")
@@ -77,6 +86,8 @@ def main() -> None:
     for step in range(1, steps + 1):
         starts = torch.randint(len(text) - length, (rows, 1), generator=generator)
         tokens = text[starts + torch.arange(length)].to(engine.device)
+        if not options.model and step == steps * 2 // 3:
+            corrupt_one_sample(tokens, step)
         loss = engine(input_ids=tokens, labels=tokens, use_cache=False).loss
         engine.backward(loss)
         dist.all_reduce(loss := loss.detach())

@@ -15,11 +15,12 @@ def numbers_after(text, output):
 
 
 def test_demo(tmp_path):
-    output = run_example("demo.py", "--steps=20", f"--records={tmp_path / 'grads.jsonl'}")
+    output = run_example("demo.py", f"--records={tmp_path / 'grads.jsonl'}")
     first, *_, last = numbers_after("loss", output)
     assert last < 0.7 * first
     assert "v_proj.weight has shape (128, 128)" in output and "through the native kernels" in output
-    assert "20 records of 30 parameters" in run(["deepspeed-ext", "report", tmp_path / "grads.jsonl"])
+    report = run(["deepspeed-ext", "report", tmp_path / "grads.jsonl"])
+    assert "150 records of 30 parameters" in report and "step 100  rank 1, micro-step 0, row 5: norm" in report
 
 
 def test_accelerate():
