@@ -96,6 +96,7 @@ def get_engine(model: torch.nn.Module) -> Engine:
         lambda wrapped: any(module is wrapped for module in model.modules()),
     ):
         if found := next((engine for engine in engines if is_related(engine.module)), None):
+            found._tether.hold_for_good()  # the program may well come back for it
             return found
     raise ArgumentError(
         "No deepspeed_ext engine wraps this model. Call deepspeed_ext.patch() before accelerate or Trainer prepares "

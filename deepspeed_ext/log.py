@@ -28,6 +28,18 @@ def warn(message: str) -> None:
     warnings.warn(f"deepspeed_ext: {escaped(message)}", stacklevel=level)
 
 
+class WarnOnce:
+    """For a warning that the program would otherwise get from several of its lines."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, message: str, key: str | None = None) -> None:
+        if (key or message) not in self._said:
+            self._said.add(key or message)
+            warn(message)
+
+
 def escaped(message: str) -> str:
     """Messages quote names and keys, which may hold anything."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message)

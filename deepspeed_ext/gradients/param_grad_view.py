@@ -42,6 +42,9 @@ class ParamGradView:
         self.withdraw()
         self._withheld.clear()
 
+    def shows(self, layout: ShardLayout) -> bool:
+        return layout in self._shown
+
     def stop_withholding(self, layout: ShardLayout) -> None:
         self._withheld.discard(layout)
 

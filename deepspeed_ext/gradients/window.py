@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._torch import backward_reaches, backward_reaches_all_leaves
+from .._torch import backward_reaches, backward_reaches_all_leaves, may_be_in_function_forward
 from ..comm.context import CommContext
 from ..comm.ops import Op, Vote
 from ..errors import WindowError
@@ -15,6 +15,7 @@ from ..patching import Patches
 from ..reduction.layout import ShardLayout
 from ..reduction.reducer import REDUCE, Reducer
 from . import phase
+from .forward_gradients import ForwardGradients
 from .hooks import GradHooks
 from .param_grad_view import ParamGradView
 from .phase import Phase, Phases
@@ -55,6 +56,7 @@ class Window:
         self.on_stray_gradient: Callable[[ShardLayout], None] = self.note_stray_gradient
         self._view = ParamGradView(self.reducer, storage.in_grad)
         self._autograd_hooks = Patches()
+        self._from_forward = ForwardGradients(self.phases.owns_grad, self._autograd_hooks)
 
     @property
     def is_open(self) -> bool:
@@ -97,6 +99,13 @@ class Window:
 
     def receive(self, layout: ShardLayout) -> None:
         """Autograd has added to the parameter's `.grad`."""
+        if may_be_in_function_forward() and self.phases.owns_grad() and self._put_off(layout):
+            return
+        if layout.numel and (grad := layout.param.grad) is not None and not grad.numel() and self.phases.owns_grad():
+            self.fail(
+                f"{layout.name} was used outside its module's forward, where ZeRO-3 has it partitioned. Call "
+                "engine.grads.discard(), and compute with deepspeed_ext.full_param(param) instead, on every rank."
+            )
         if not self.phases.has_pass():
             self.on_stray_gradient(layout)
         if not self.phases.has_pass() or not self.storage.is_final(layout.param):
@@ -184,6 +193,15 @@ class Window:
         self.storage.release()
         self.phases.set_pass(None)
         self.contents, self.backwards, self.synced_at = Contents.EMPTY, 0, []
+
+    def _put_off(self, layout: ShardLayout) -> bool:
+        try:
+            return self._from_forward.take(
+                layout.param, self._view.shows(layout) or layout in self.reducer.local.arrived
+            )
+        except WindowError:
+            self.phases.set_pass(Phase.FAILED)
+            raise
 
     def _begin_reducer(self, sync: bool) -> None:
         self.reducer.begin(sync, self.hooks if self.hooks.watch_buckets() else None)

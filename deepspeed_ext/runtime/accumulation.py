@@ -12,13 +12,15 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..log import warn
-from .adapter import EngineAdapter
+from .adapter import EngineAdapter, live_engines
 from .direct_backward import DirectBackward
+from .extra_passes import ExtraPasses, Purpose
 
 
 class Status(enum.Enum):
     ACCUMULATING = enum.auto()
     COMPLETE = enum.auto()  # the last backward pass was the window's last
+    WITHDRAWN = enum.auto()  # and `zero_grad` has dropped that pass alone
     DISCARDED = enum.auto()  # and no backward pass has run since
 
 
@@ -35,6 +37,7 @@ class Accumulation:
         self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
         self.before_discard: Callable[[], None] = lambda: None
         self.after_discard: Callable[[], None] = lambda: None
+        self._extra = ExtraPasses(window)
         self._steps = 0  # calls of `step` that did not update
         self._held_back = 0  # backward passes under `no_sync`
         self._coalesced = 0  # backward passes up to the end of a `coalesce_grad_reduction` block
@@ -58,6 +61,7 @@ class Accumulation:
 
     def begin_backward(self, loss: torch.Tensor | None) -> None:
         may_sync = self._adapter.may_sync()
+        self._extra.begin(self._purpose(loss))
         self._window.begin_backward(self.next_backward_syncs())
         self.status = Status.COMPLETE if may_sync and self._adapter.is_boundary() else Status.ACCUMULATING
         self._held_back += not may_sync
@@ -68,6 +72,7 @@ class Accumulation:
 
     def note_addition(self) -> None:
         """`grads.add` has added to the window, as a backward pass would have."""
+        self._extra.begin(Purpose.DECLARED)
         is_complete = self.status is Status.COMPLETE or (self._adapter.may_sync() and self._adapter.is_boundary())
         self.status = Status.COMPLETE if is_complete else Status.ACCUMULATING
 
@@ -85,6 +90,10 @@ class Accumulation:
         if self.status is Status.DISCARDED and not window.is_open:
             return adapter.note_no_step()
         window.phases.require("step()", phase.REDUCE)
+        if self.status is Status.WITHDRAWN:  # and none has taken its place, so the window was to be dropped
+            self.drops += 1
+            self._close_window()
+        self._extra.note_step()
         if self._block_is_a_window():
             adapter.skip_to_boundary()
         self._coalesced, updates = 0, adapter.updates()
@@ -98,28 +107,61 @@ class Accumulation:
                 )
 
     def zero_grad(self) -> None:
-        """Drop a complete window that no step has used; keep one that is still being accumulated."""
+        """Drop what no step has followed, unless something said that it accumulates. Keep the micro-batches."""
         window = self._window
         if Phase.FAILED in window.phases:
             warn("zero_grad() after a failed backward drops the whole accumulation window.")
             self.discard()
-        elif Phase.UPDATING not in window.phases and (self.status is Status.COMPLETE or not window.is_open):
+        elif Phase.UPDATING in window.phases:
+            return
+        elif not window.is_open:
             window.phases.require("zero_grad()", phase.BACKWARD)
-            self.drops += window.is_open
-            self._close_window()
+            self._clear_window()
+        elif self.status is Status.COMPLETE:
+            window.phases.require("zero_grad()", phase.BACKWARD)
+            if self._extra.can_spare_earlier_passes():
+                self._extra.drop(self._close_window)
+                self.status = Status.WITHDRAWN
+            else:
+                self.drops += 1
+                self._close_window()
+        elif window.phases.owns_grad() and not window.phases.has_pass():
+            self._extra.drop(self._close_window)
+
+    def is_under_way(self) -> bool:
+        return self._window.is_open or self._steps > 0
+
+    def roll_back(self) -> None:
+        """A checkpoint has replaced the weights that the window's gradients belong to."""
+        if self.is_under_way():
+            self._forget_window()
+        self._extra.forget()
 
     def discard(self) -> None:
         self.require("grads.discard()", phase.DISCARD)
         self._window.comm.rank_sync.insist(Op(Kind.DISCARD))
         self.before_discard()
+        self._forget_window()
+
+    def end_update(self) -> None:
+        self.status, self._steps, self.drops = Status.ACCUMULATING, 0, 0
+        self._close_window()
+
+    def _forget_window(self) -> None:
         self._close_window()
         self.after_discard()
         self._adapter.forget_window(0 if Phase.STEP_HOOKS in self._window.phases else self._steps)
         self.status, self._steps, self._coalesced, self.drops = Status.DISCARDED, 0, 0, 0
 
-    def end_update(self) -> None:
-        self.status, self._steps, self.drops = Status.ACCUMULATING, 0, 0
-        self._close_window()
+    def _purpose(self, loss: torch.Tensor | None) -> Purpose:
+        """`loss` is None unless this engine's `backward` begins the pass."""
+        adapter = self._adapter
+        if not adapter.counts_micro_steps() or not adapter.reduces_in_backward():
+            return Purpose.DECLARED
+        if not adapter.may_sync():
+            return Purpose.HELD_BACK
+        others = (other for other in live_engines() if other.module is not adapter.module and other.basic_optimizer)
+        return Purpose.SHARED if loss is None and any(others) else Purpose.OWN
 
     def _block_is_a_window(self) -> bool:
         """One `coalesce_grad_reduction` block has run all of a window's backward passes, and no step has."""
@@ -127,8 +169,12 @@ class Accumulation:
         return self._coalesced == backwards >= adapter.accumulation_steps() and adapter.counts_micro_steps()
 
     def _close_window(self) -> None:
+        self._extra.forget()
+        self._clear_window()
+
+    def _clear_window(self) -> None:
         self._window.close()
-        if self.status is Status.COMPLETE:
+        if self.status is not Status.DISCARDED:
             self.status = Status.ACCUMULATING
         self._held_back = 0
         self.losses.clear()

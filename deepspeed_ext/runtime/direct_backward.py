@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._torch import after_this_backward, current_node
+from .._torch import after_this_backward, current_node, inside_func_transform, may_be_in_function_forward
 from ..errors import WindowError
 from ..gradients.window import Window, hookable
 from ..reduction.layout import ShardLayout
@@ -42,7 +42,7 @@ class DirectBackward:
 
     def expect(self, steps: int) -> None:
         """A forward pass begins."""
-        if steps != 1 and self._habit is not Habit.ENGINE:
+        if steps != 1 and self._habit is not Habit.ENGINE and not inside_func_transform():
             self._watch()
         self._forget_early()
 
@@ -77,7 +77,7 @@ class DirectBackward:
                 layout.param.grad.sub_(grad).add_(grad / divisor)
 
     def divide(self, index: int, grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None or not self._window.phases.owns_grad():
+        if grad is None or not self._window.phases.owns_grad() or may_be_in_function_forward():
             return None
         if self._window.phases.has_pass():
             return None if self._divisor == 1 else grad / self._divisor

@@ -13,15 +13,22 @@ from ..comm.ops import Kind, Op
 from ..errors import ConfigError, UnsupportedError
 from ..gradients import phase
 from ..gradients.outputs import hidden_outputs
-from ..log import announce
+from ..gradients.phase import Phase
+from ..log import announce, warn
 from ..patching import Patches, replaced
 from ..settings import Settings, read_settings
-from .adapter import EngineAdapter
+from .adapter import EngineAdapter, live_engines
 from .compat import check_instance
 from .construction import Construction
 from .engine_api import EngineApi
 from .stock_path import feature_with_own_path
+from .tether import Tether
 from .training import Training, build_training
+from .whole.engine import OptimizerLayout
+
+_OF_DEEPSPEEDS_PATH = [
+    Settings(kernels=kernels, optimizer_layout=layout) for kernels in (None, "torch") for layout in (None, "flat")
+]
 
 
 def _on_our_path(method: Callable[..., Any]) -> Any:
@@ -36,11 +43,13 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     return dispatch
 
 
-class Engine(EngineApi, Construction):
+class Engine(EngineApi, OptimizerLayout, Construction):
     """Owns the parts of training, and the patches that tie them to the model. Its methods only route."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
+        self._tether = Tether(self)
+        self._asked_layout = settings.optimizer_layout
         super().__init__(*args, **kwargs)
         check_instance(self)
         self._adapter, self._patches = EngineAdapter(self), Patches()
@@ -48,20 +57,43 @@ class Engine(EngineApi, Construction):
         if self._stock_feature is None:
             self._support_torch_style_backward = True
             try:
-                self._training = build_training(self._adapter, settings, self._idle_groups, self._patches)
+                self._training = build_training(
+                    self._adapter, settings, self._idle_groups, self._given_params, self._patches
+                )
+                self._settle_layout(self._training, self._patches)
             except BaseException:
                 self._patches.undo()
                 raise
-        elif self._idle_groups or settings not in (Settings(), Settings(kernels="torch")):
+        elif self._idle_groups or settings not in _OF_DEEPSPEEDS_PATH:
             what = "optimizer groups with nothing to train" if self._idle_groups else 'the "deepspeed_ext" settings'
             raise ConfigError(f"{self._stock_feature} runs on DeepSpeed's own path, which does not support {what}.")
         else:
             announce(f"{self._stock_feature} is on, so training runs on DeepSpeed's own path, without engine.grads.")
+            self._stay_flat(self._stock_feature)
         self._adapter.register()
+        if self._training is None or self.zero_optimization_partition_weights():  # the model cannot run without
+            self._tether.hold_for_good()
+        else:
+            self._tether.break_cycles()
+
+    def __del__(self) -> None:
+        """DeepSpeed's optimizer would strip the parameters of what a later engine on this model has put there."""
+        is_succeeded = "_adapter" in vars(self) and any(other.module is self.module for other in live_engines())
+        with replaced(self, optimizer=None) if is_succeeded else contextlib.nullcontext():
+            super().__del__()
+
+    def _create_module_forward_pre_hook(self) -> Any:
+        prologue = self._tether.calling("_forward_prologue")
+        return self.module.register_forward_pre_hook(lambda _, args, kwargs: prologue(args, kwargs), with_kwargs=True)
+
+    def _create_module_forward_post_hook(self) -> Any:
+        epilogue = self._tether.calling("_forward_epilogue")
+        return self.module.register_forward_hook(lambda *unused: epilogue())
 
     def destroy(self) -> None:
         try:
-            super().destroy()
+            with self._training.changes.without_added_groups() if self._training else contextlib.nullcontext():
+                super().destroy()
         finally:
             if "_patches" in vars(self):  # DeepSpeed also destroys an engine whose constructor has raised
                 self._adapter.unregister()
@@ -70,9 +102,11 @@ class Engine(EngineApi, Construction):
     @_on_our_path
     def forward(self, training: Training, /, *inputs: Any, **kwargs: Any) -> Any:
         outputs = super().forward(*inputs, **kwargs)
+        self._tether.let_go()
         if torch.is_grad_enabled():
+            self._tether.loosen_graph(outputs)
             for output in hidden_outputs(outputs):
-                output.register_hook(self._backward_prologue_per_tensor)
+                output.register_hook(self._tether.calling("_backward_prologue_per_tensor"))
             training.receiver.see_outputs(outputs)
         return outputs
 
@@ -80,6 +114,9 @@ class Engine(EngineApi, Construction):
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             training.window.phases.require("forward()", phase.FORWARD)
+        if training.partitioned_use is not None:
+            training.partitioned_use.unmark()
+            training.changes.before_forward()
         training.direct_backward.expect(self.gradient_accumulation_steps())
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with replaced(self, zero_optimization_partition_weights=lambda: False):
@@ -99,7 +136,15 @@ class Engine(EngineApi, Construction):
     def backward(self, training: Training, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         if training.fetcher is not None and not training.window.phases.has_pass():
             training.fetcher.restore_persistent()  # if the program ran submodules itself, no hook may come in time
-        return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
+        self._tether.let_go()
+        if training.partitioned_use is None:
+            return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
+        training.partitioned_use.unmark()
+        try:
+            return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
+        except RuntimeError as error:
+            training.partitioned_use.explain(error, loss)
+            raise
 
     @_on_our_path
     def _backward_prologue(self, training: Training) -> None:
@@ -160,6 +205,39 @@ class Engine(EngineApi, Construction):
         if updater.is_updating and not updater.is_model_parallel:
             return updater.clip(self.gradient_clipping())
         super().clip_fp32_gradients()
+
+    @_on_our_path
+    def get_global_grad_norm(self, training: Training) -> Any:
+        if training.outside_tools is not None:
+            training.outside_tools.note_norm_request()
+        return super().get_global_grad_norm()
+
+    @_on_our_path
+    def save_checkpoint(self, training: Training, *args: Any, **kwargs: Any) -> Any:
+        if training.accumulation.is_under_way():
+            warn(
+                "save_checkpoint() was called in the middle of an accumulation window. A checkpoint holds no "
+                "gradients, so a run that resumes from it lacks this window's micro-batches. Save after an update."
+            )
+        training.changes.take_over_writes()
+        with training.changes.frozen_as_at_start():
+            return super().save_checkpoint(*args, **kwargs)
+
+    @_on_our_path
+    def load_checkpoint(self, training: Training, *args: Any, **kwargs: Any) -> Any:
+        training.window.phases.require("load_checkpoint()", phase.LOAD)
+        training.changes.take_over_writes()
+        if Phase.FAILED in training.window.phases:  # stage 3 may still have weights gathered for that pass
+            training.accumulation.discard()
+        with training.changes.frozen_as_at_start():
+            path, client_state = super().load_checkpoint(*args, **kwargs)
+        if path is not None:
+            training.accumulation.roll_back()
+            # Stage 0 leaves its master weights stale unless it loads the optimizer's state.
+            if not self.zero_optimization():
+                training.changes.take_over_writes()
+            training.changes.forget_writes()
+        return path, client_state
 
 
 class HybridEngine(DeepSpeedHybridEngine, Engine):

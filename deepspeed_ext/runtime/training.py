@@ -1,5 +1,6 @@
 """Builds the parts of training for one engine, each after those that it needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +16,12 @@ from ..patching import Patches
 from ..settings import Settings
 from . import communication
 from .accumulation import Accumulation
-from .adapter import EngineAdapter
+from .adapter import EngineAdapter, live_engines
 from .direct_backward import DirectBackward
 from .idle_groups import IdleGroups
+from .model_changes import ModelChanges
+from .outside_tools import OutsideTools
+from .partitioned_use import PartitionedUse
 from .stages import Stage, stage_of
 from .training_receiver import TrainingReceiver
 from .update import Updater
@@ -42,7 +46,10 @@ class Training:
     recorder: Recorder | None
     updater: Updater
     grads: Gradients
+    changes: ModelChanges
+    outside_tools: OutsideTools | None
     fetcher: Fetcher | None
+    partitioned_use: PartitionedUse | None
     receivers: list[Receiver]  # the last one is active
 
     @property
@@ -50,7 +57,9 @@ class Training:
         return self.receivers[-1]
 
 
-def build_training(adapter: EngineAdapter, settings: Settings, idle_groups: IdleGroups, patches: Patches) -> Training:
+def build_training(
+    adapter: EngineAdapter, settings: Settings, idle_groups: IdleGroups, given: list[torch.Tensor], patches: Patches
+) -> Training:
     """Undoing `patches` takes it off the model and DeepSpeed's objects again."""
     stage = stage_of(adapter)
     comm = communication.make_context(adapter, stage.group_of, settings)
@@ -66,9 +75,10 @@ def build_training(adapter: EngineAdapter, settings: Settings, idle_groups: Idle
     recorder = Recorder(settings.monitor, window, param_index) if settings.monitor else None
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.figures()))
-    updater = Updater(adapter, window, accumulation, direct, recorder, settings.on_nonfinite)
+    changes = ModelChanges(adapter, stage, window, param_index, given)
+    updater = Updater(adapter, window, accumulation, direct, changes, recorder, settings.on_nonfinite)
     grads = Gradients(window, param_index, accumulation, updater.nonfinite)
-    receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct)]
+    receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct, changes)]
 
     def active_window() -> Window:
         return receivers[-1].window
@@ -77,18 +87,33 @@ def build_training(adapter: EngineAdapter, settings: Settings, idle_groups: Idle
         receivers[-1].zero_grad()
 
     fetcher = take_over_parameters(adapter, comm, active_window, patches)
+    partitioned_use = outside_tools = None
     if fetcher is not None:
         accumulation.after_discard = fetcher.forget
+        partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if adapter.basic_optimizer is not None:
         stage.adopt_optimizer(window, updater, zero_grad, idle_groups, patches)
-        redirect_zero_grad(adapter.basic_optimizer, zero_grad, patches)
+        outside_tools = OutsideTools(adapter, window, param_index, patches)
+        redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
         redirect_zero_grad(adapter.module, lambda: adapter.engine.zero_grad(), patches)
     if settings.sync == "step" and adapter.zero_stage >= 2:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
-    return Training(*parts, fetcher, receivers)
+    return Training(*parts, changes, outside_tools, fetcher, partitioned_use, receivers)
+
+
+def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:
+    """On stage 0 one optimizer can serve the models of several engines."""
+
+    def for_all() -> None:
+        zero_grad()
+        for other in live_engines():
+            if other.basic_optimizer is adapter.basic_optimizer and other.module is not adapter.module:
+                other.engine.zero_grad()
+
+    return for_all
 
 
 def _size(count: int) -> str:

@@ -16,6 +16,7 @@ from ..reduction.layout import ShardLayout
 from .accumulation import Accumulation
 from .adapter import EngineAdapter, backward_is_divided, live_engines
 from .direct_backward import MUST_SCALE, DirectBackward
+from .model_changes import ModelChanges
 from .stages import Stage
 
 
@@ -30,9 +31,11 @@ class TrainingReceiver:
         param_index: ParamIndex,
         accumulation: Accumulation,
         direct: DirectBackward,
+        changes: ModelChanges,
     ) -> None:
         self._adapter, self._stage, self.window = adapter, stage, window
         self._param_index, self._accumulation, self._direct = param_index, accumulation, direct
+        self._changes = changes
         window.on_stray_gradient = self._on_stray_gradient
 
     def see_outputs(self, outputs: Any) -> None:
@@ -74,6 +77,7 @@ class TrainingReceiver:
         if not self.window.is_open and self._stage.has_changed():
             self.window.add(self._stage.make_layouts())
             self._param_index.refresh()
+        self._changes.before_backward()
         self._accumulation.begin_backward(loss)
         self._adapter.backward_prologue()
 

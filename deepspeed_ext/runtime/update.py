@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,6 +24,9 @@ from .adapter import EngineAdapter
 from .communication import model_parallel_group
 from .direct_backward import DirectBackward
 
+if TYPE_CHECKING:
+    from .model_changes import ModelChanges
+
 
 class Updater:
     """Owns the step hooks, the norm of the update under way, and where NaN appeared in the last one."""
@@ -34,11 +37,12 @@ class Updater:
         window: Window,
         accumulation: Accumulation,
         direct: DirectBackward,
+        changes: "ModelChanges",
         recorder: Recorder | None,
         on_nonfinite: str,
     ) -> None:
         self._adapter, self._window, self._accumulation, self._direct = adapter, window, accumulation, direct
-        self._recorder, self._on_nonfinite = recorder, on_nonfinite
+        self._changes, self._recorder, self._on_nonfinite = changes, recorder, on_nonfinite
         self._model_parts: CommGroup | None = model_parallel_group(adapter)
         self.is_model_parallel: bool = self._model_parts is not None or adapter.engine.has_moe_layers
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
@@ -71,7 +75,7 @@ class Updater:
         window, accumulation = self._window, self._accumulation
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
-        votes = self._sync(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
+        votes = self._sync_with_changes(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
         self._discarded_norm = 0.0
         if self._recorder is not None:
             self._recorder.begin_update(self._adapter.updates() + 1)
@@ -86,7 +90,7 @@ class Updater:
             cause = "zero_grad() dropped them" if accumulation.drops else "no backward has run since the last update"
             warn(f"step() found no gradients, because {cause}. The update is skipped.")
         try:
-            with window.phases.block(Phase.UPDATING):
+            with window.phases.block(Phase.UPDATING), self._changes.holding_frozen():
                 yield window.is_open
         finally:
             self._norm = None
@@ -104,12 +108,17 @@ class Updater:
             self._window.comm.rank_sync.log(Op(Kind.DROP))
         return self._window.sync(Op(kind), votes)
 
+    def _sync_with_changes(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:
+        vote, findings = self._changes.vote()
+        self._changes.settle(findings, votes := self._sync(kind, votes | vote))
+        return votes
+
     def _run_step_hooks(self) -> None:
         self._accumulation.status = Status.COMPLETE
         with self._window.phases.block(Phase.STEP_HOOKS):
             for hook in list(self.step_hooks.values()):
                 hook(self._adapter.engine)
-        self._sync(Kind.UPDATE)
+        self._sync_with_changes(Kind.UPDATE)
 
     def _measure(self) -> GradNormResult:
         step = self._adapter.updates() + 1

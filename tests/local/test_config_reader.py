@@ -107,5 +107,5 @@ def test_nonsense_gives_a_config_or_a_message(draws, read, recwarn):
         try:
             configs += isinstance(read(bytes(data)), dict)
         except ConfigError as error:
-            assert "config" in str(error).lower(), seed
+            assert "config" in str(error).lower() and str(error).replace("\n", "").isprintable(), seed
     assert configs > draws / 10 and all(str(warning.message).isprintable() for warning in recwarn)

@@ -1,0 +1,333 @@
+"""The program changes the model after `initialize`: that takes effect as in PyTorch, or is named."""
+
+import copy
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from harness import (
+    DEVICE,
+    EACH_STORAGE,
+    STAGES,
+    Net,
+    Setup,
+    assert_identical,
+    batch,
+    initialize,
+    master_weights,
+    micro_step,
+    rank,
+    seeded,
+    sgd,
+    train,
+    weights,
+)
+from language_models import llama, tokens
+from small_model import Small, plain
+from torch import nn
+
+from deepspeed_ext import DeepSpeedExtError, full_param
+
+pytestmark = pytest.mark.filterwarnings("error:deepspeed_ext")
+WITH_MASTERS = [*EACH_STORAGE[1:], Setup(0, "bf16"), Setup(3, "bf16", persist_below=10**6)]
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=0.01, weight_decay=0.5)
+
+
+def decaying_sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.5, weight_decay=0.3)
+
+
+def writing(engine):
+    return deepspeed.zero.GatheredParameters(list(engine.module.parameters()), modifier_rank=0)
+
+
+@pytest.mark.parametrize("setup", [Setup(0), *WITH_MASTERS], ids=str)
+@pytest.mark.pairwise
+def test_a_frozen_layer_stays_and_trains_again_when_unfrozen(setup):
+    setup = setup.but(gas=2)
+    # In 16 bits DeepSpeed's stage 0 begins with a step on zero gradients, which would decay the weights.
+    optimizer = decaying_sgd if setup.stage or setup.precision == "fp32" else sgd
+    engine, twin = setup.engine(make_optimizer=optimizer), setup.twin(make_optimizer=optimizer)
+    for update, trains in enumerate([False, True, False, False, True]):
+        for model in (engine.module, twin.model):
+            model.blocks[0].requires_grad_(trains)
+        train(engine, 1, start=2 * update), twin.train(1, start=2 * update)
+    twin.assert_weights(engine)
+
+    engine = train(setup.engine(make_optimizer=adamw), 1)
+    engine.module.blocks[0].requires_grad_(False)
+    before, after = weights(engine), weights(train(engine, 2))
+    still = {name for name in before if torch.equal(before[name], after[name])}
+    assert {name for name in still if "blocks" in name} == {name for name in before if "blocks.0" in name}
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_layer_that_got_a_gradient_anywhere_in_the_window_is_updated(stage):
+    setup = Setup(stage, gas=2)
+    engine, twin = setup.engine(), setup.twin()
+    engine.module.blocks[1].requires_grad_(rank() == 0)
+    for number in range(2):
+        for other in range(dist.get_world_size()):
+            twin.model.blocks[1].requires_grad_(other == 0)
+            twin.backward(number, ranks=[other], divisor=2 * dist.get_world_size())
+        micro_step(engine, number)
+        for model in (engine.module, twin.model):
+            model.blocks[0].requires_grad_(False)
+    twin.step()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize("setup", [Setup(0), *WITH_MASTERS], ids=str)
+@pytest.mark.pairwise
+def test_writes_to_weights_hold(setup):
+    setup = setup.but(gas=2)
+    engine, twin = train(setup.engine(), 1), setup.twin().train(1)
+    state = {name: value.mul(64).round() / 128 for name, value in seeded(Net).state_dict().items()}
+    with writing(engine):
+        engine.module.load_state_dict(state)
+    twin.model.load_state_dict(state)
+    for number in (2, 3):
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        with torch.no_grad():
+            engine.module.gain.fill_(number / 4), twin.model.gain.fill_(number / 4)  # whole on every stage
+        engine.step()
+    twin.step()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize(
+    "setup", [Setup(0, "bf16"), Setup(1, "bf16", fp32_accumulation=True), Setup(2, "bf16")], ids=str
+)
+@pytest.mark.ranks(2)
+def test_new_data_holds_and_a_write_that_is_taken_back_costs_no_precision(setup):
+    engine, untouched = train(setup.engine(), 2), train(setup.engine(), 2)
+    if rank() == 0:  # as to evaluate an average of the weights
+        state = copy.deepcopy(engine.module.state_dict())
+        engine.module.load_state_dict(seeded(Net).state_dict())
+        engine.module.load_state_dict(state)
+    assert_identical(master_weights(train(engine, 1)), master_weights(train(untouched, 1)))
+    engine.module.gain.data = torch.full_like(engine.module.gain, 0.25)
+    with torch.no_grad():
+        untouched.module.gain.fill_(0.25)
+    assert_identical(weights(train(engine, 2)), weights(train(untouched, 2)))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.ranks(2)
+def test_a_write_reaches_a_checkpoint(stage, shared_path):
+    engine, resumed = train(Setup(stage).engine(), 1), Setup(stage).engine()
+    with torch.no_grad():
+        engine.module.gain.fill_(0.25)
+    engine.save_checkpoint(shared_path)
+    resumed.load_checkpoint(shared_path)
+    assert master_weights(resumed)["gain"] == weights(resumed)["gain"] == 0.25
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.ranks(2)
+def test_a_write_on_one_rank_is_named_on_all(stage):
+    engine = train(Setup(stage).engine(), 1)
+    with torch.no_grad():
+        engine.module.gain.fill_(0.25) if rank() == 1 else None
+    with pytest.raises(DeepSpeedExtError, match="gain was written on rank 1 only"):
+        micro_step(engine, 1)
+    engine.grads.discard()
+    with torch.no_grad():
+        engine.module.gain.fill_(0.25)
+    assert weights(train(engine, 1))["gain"].item() == pytest.approx(0.25, abs=0.1)
+
+
+@pytest.mark.ranks(2)
+def test_a_write_to_a_partitioned_weight_gets_a_warning():
+    engine = train(Setup(3).engine(), 1)
+    nn.init.zeros_(engine.module.embed.weight)
+    with pytest.warns(UserWarning, match=r"embed\.weight.*modifier_rank"):
+        train(engine, 1)
+
+
+def unfreeze(engine):
+    engine.module.frozen.requires_grad_(True)
+
+
+def add_group(engine):
+    engine.module.head.bias = nn.Parameter(torch.zeros(11, device=DEVICE, dtype=engine.module.gain.dtype))
+    engine.basic_optimizer.add_param_group({"params": [engine.module.head.bias]})
+
+
+@pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(1), Setup(2, gas=2), Setup(3)], ids=str)
+@pytest.mark.parametrize(("change", "name"), [(unfreeze, "frozen.weight"), (add_group, "head.bias")])
+@pytest.mark.ranks(2)
+@pytest.mark.pairwise
+def test_what_cannot_train_is_named_and_a_new_engine_trains_it(setup, change, name):
+    engine = train(setup.engine(), 1)
+    change(engine)
+    before = weights(engine)
+    with pytest.raises(DeepSpeedExtError, match=rf"{name}.*engine\.destroy\(\)"):
+        train(engine, 1)
+    assert_identical(weights(engine), before)
+    engine.destroy()
+    engine = initialize(model=engine.module, optimizer=sgd(engine.module.parameters()), config=setup.config())
+    assert not torch.equal(weights(train(engine, 1))[name], before[name])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.ranks(2)
+def test_unfreezing_what_no_optimizer_holds_or_no_pass_uses_is_allowed(stage):
+    def make_model():
+        model = Net()
+        model.unused.requires_grad_(False)
+        return model
+
+    def make_optimizer(params):
+        return sgd([param for param in params if getattr(param, "ds_shape", param.shape) not in ((7, 7), (7,))])
+
+    engine, twin = Setup(stage).engine(make_model, make_optimizer), Setup(stage).twin(make_model, make_optimizer)
+    for model in (engine.module, twin.model):
+        model.requires_grad_(True)
+    twin.train(2).assert_weights(train(engine, 2))
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(0, "bf16"), Setup(2), Setup(3)], ids=str)
+@pytest.mark.ranks(2)
+def test_resizing_the_embeddings(setup):
+    def one_update(engine):
+        engine.backward(engine(input_ids=tokens(batch(0)), labels=tokens(batch(0))).loss)
+        engine.step()
+
+    engine = setup.engine(lambda: llama(tie_word_embeddings=True))
+    model = engine.module
+    with writing(engine) if setup.stage == 3 else torch.no_grad():
+        seeded(lambda: model.resize_token_embeddings(40, mean_resizing=False))
+    with pytest.raises(DeepSpeedExtError, match=r"embed_tokens\.weight.*engine\.destroy\(\)"):
+        one_update(engine)
+    if setup.stage == 3:
+        return
+    engine.destroy()
+    engine = initialize(model=model, optimizer=sgd(model.parameters()), config=setup.config())
+    before = weights(engine)["model.embed_tokens.weight"]
+    one_update(engine)
+    assert (weights(engine)["model.embed_tokens.weight"] != before)[32:].any(dim=1).tolist() == [True] * 8
+
+
+@pytest.mark.parametrize("setup", [*(Setup(stage, gas=3) for stage in STAGES), Setup(2, "fp16", 3, True)], ids=str)
+@pytest.mark.ranks(2)
+def test_rolling_back_and_saving_in_mid_window(setup, shared_path):
+    engine = train(setup.engine(), 1)
+    engine.save_checkpoint(shared_path, "whole")
+    train(engine, 1, start=80)
+    micro_step(engine, 90)
+    with pytest.warns(UserWarning, match="in the middle of an accumulation window"):
+        engine.save_checkpoint(shared_path, "part")
+    engine.backward(engine(batch(91)))
+    assert engine.load_checkpoint(shared_path / "none") == (None, None) and engine.grads.norms()
+    engine.load_checkpoint(shared_path, "whole")
+    setup.twin().train(2).assert_weights(train(engine, 1, start=3))
+
+
+def with_a_second_optimizer(setup):
+    engine = setup.engine(Small, lambda params: sgd(list(params)[:3]))
+    return engine, sgd(engine.module.second.parameters())
+
+
+@pytest.mark.parametrize("setup", [Setup(0, "fp16"), *(Setup(stage) for stage in STAGES)], ids=str)
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.ranks(2)
+def test_a_second_optimizer_is_right_or_named(setup, is_first):
+    (engine, second), twin = with_a_second_optimizer(setup), setup.twin(Small)
+    engine.backward(plain(engine, batch(0)))
+    if not is_first:
+        engine.step()
+    if setup == Setup(0) and is_first:
+        second.step(), engine.step()
+        twin.backward(0, loss_of=plain), twin.step()
+        twin.assert_weights(engine)
+    else:
+        with pytest.raises(DeepSpeedExtError, match=r"second\.weight.*parameter group"):
+            second.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_second_optimizer_may_use_gradients_that_the_program_has_reduced():
+    (engine, second), twin = with_a_second_optimizer(Setup(2)), Setup(2).twin(Small)
+    for number in range(2):
+        engine.backward(plain(engine, batch(number)))
+        for param in engine.module.second.parameters():
+            dist.all_reduce(param.grad.div_(2))
+        second.step(), second.zero_grad(), engine.step()
+        twin.backward(number, loss_of=plain), twin.step()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(0, "bf16"), Setup(1), Setup(3)], ids=str)
+@pytest.mark.ranks(2)
+def test_one_optimizer_in_two_engines_is_right_or_named(setup):
+    both = seeded(lambda: nn.ModuleList([Small(), Small()]))
+    optimizer, twin = sgd(both.parameters()), setup.twin(lambda: nn.ModuleList([Small(), Small()]))
+    if setup != Setup(0):
+        with pytest.raises(DeepSpeedExtError, match="optimizer of its own"):
+            for model in both:
+                initialize(model=model, optimizer=optimizer, config=setup.config())
+        return
+    first, second = (initialize(model=model, optimizer=optimizer, config=setup.config()) for model in both)
+    first.backward(plain(first, batch(9)))
+    optimizer.zero_grad()
+    first.backward(plain(lambda x: second(first(x)), batch(0)))
+    first.step(), second.step()
+    twin.backward(0, loss_of=lambda model, data: plain(nn.Sequential(*model), data)), twin.step()
+    torch.testing.assert_close(both.state_dict(), twin.model.state_dict())
+    first.backward(plain(first, batch(1)))
+    with second.no_sync():
+        second.backward(plain(second, batch(1)))
+    with pytest.raises(DeepSpeedExtError, match="optimizer of its own"):
+        first.step()
+
+
+PENALTIES = {
+    "squares": lambda model: sum(param.square().sum() for param in model.parameters()),
+    "norm": lambda model: model.first.weight.norm(),
+    "a layer that forward leaves out": lambda model: model.temperature.square().sum(),
+    "a fused loss": lambda model: nn.functional.linear(batch(0).randn(2, 6), model.second.weight).sum(),
+    "a product": lambda model: (batch(0).randn(2, 6) @ model.second.weight.T).sum(),
+}
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.ranks(2)
+def test_a_partitioned_weight_outside_forward_is_named(penalty, is_first):
+    setup = Setup(3, persist_below=0)
+    engine, twin = setup.engine(Small), setup.twin(Small)
+    with pytest.raises(DeepSpeedExtError, match=r"(weight|temperature).*full_param"):
+        terms = [lambda: PENALTIES[penalty](engine.module), lambda: plain(engine, batch(0))]
+        engine.backward(sum(term() for term in terms[:: 1 if is_first else -1]))
+        engine.step()
+    engine = setup.engine(Small)
+
+    def mended(model, data):
+        return plain(model, data) + sum(full_param(param).square().sum() for param in model.parameters())
+
+    assert engine.module.first.weight.dtype == torch.float32
+    engine.backward(mended(engine, batch(0)))
+    twin.backward(0, loss_of=mended)
+    twin.assert_grads(engine.grads.items())
+    assert all(type(param) is nn.Parameter for param in engine.parameters())
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.ranks(2)
+def test_torchs_clipping_that_clips_nothing_says_so_once(stage, recwarn):
+    engine, clipping = Setup(stage).engine(), Setup(stage, clip=1.0).engine()
+    for one in (engine, clipping):
+        one.backward(one(batch(0)))
+    torch.nn.utils.clip_grad_norm_(clipping.module.parameters(), 0.1)
+    with engine.grads.gathered(writeback=True):
+        torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
+    assert not [warning for warning in recwarn if "gradient_clipping" in str(warning.message)]
+    torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
+    torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
+    assert sum("gradient_clipping" in str(warning.message) for warning in recwarn) == (stage > 0)
