@@ -6,6 +6,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import FusedAdam
 from harness import (
     DEVICE,
     EACH_STORAGE,
@@ -28,6 +29,8 @@ from small_model import Small, plain
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError, full_param
+from deepspeed_ext.comm.rank_sync import RankSync
+from deepspeed_ext.runtime import master_weights as masters
 
 pytestmark = pytest.mark.filterwarnings("error:deepspeed_ext")
 WITH_MASTERS = [*EACH_STORAGE[1:], Setup(0, "bf16"), Setup(3, "bf16", persist_below=10**6)]
@@ -63,6 +66,45 @@ def test_a_frozen_layer_stays_and_trains_again_when_unfrozen(setup):
     before, after = weights(engine), weights(train(engine, 2))
     still = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in still if "blocks" in name} == {name for name in before if "blocks.0" in name}
+
+
+@pytest.mark.parametrize("kind", ["whole", "fused"])
+@pytest.mark.ranks(2)
+def test_freezing_and_writing_with_the_whole_layout_and_with_fused_adam(kind):
+    if kind == "whole":
+        engine = Setup(2, "bf16").engine(make_optimizer=adamw, ext={"optimizer_layout": "whole"})
+    else:
+        engine = Setup(0, "bf16").engine(make_optimizer=lambda params: FusedAdam(params, lr=0.01, weight_decay=0.5))
+    train(engine, 1).module.blocks[0].requires_grad_(False)
+    nn.init.constant_(engine.module.blocks[0].up.weight, 0.25)
+    before, after = weights(engine), weights(train(engine, 2))
+    assert {name for name in before if "blocks" in name and torch.equal(before[name], after[name])} == {
+        name for name in before if "blocks.0" in name
+    }
+    assert after["blocks.0.up.weight"].eq(0.25).all()
+
+
+@pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(2), Setup(3), Setup(3, "fp16", offload=True)], ids=str)
+@pytest.mark.ranks(2)
+def test_a_steady_run_compares_no_notes_and_copies_no_weights(setup, monkeypatch):
+    engine = setup.engine()
+    engine.module.blocks[0].requires_grad_(False)
+    train(engine, 1)
+    monkeypatch.setattr(RankSync, "collect", pytest.fail)
+    monkeypatch.setattr(masters, "take_over", pytest.fail)
+    assert train(engine, 2).global_steps == 3
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.ranks(2)
+def test_a_checkpoint_loads_whatever_has_been_frozen_since(stage, shared_path):
+    engine = train(Setup(stage).engine(), 1)
+    engine.module.blocks[0].requires_grad_(False)
+    engine.save_checkpoint(shared_path)
+    engine.module.blocks[0].requires_grad_(True), engine.module.blocks[1].requires_grad_(False)
+    train(engine, 1).load_checkpoint(shared_path)
+    assert not engine.module.blocks[1].up.weight.requires_grad
+    Setup(stage).twin().train(1).assert_weights(engine)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -311,7 +353,7 @@ def test_a_partitioned_weight_outside_forward_is_named(penalty, is_first):
     def mended(model, data):
         return plain(model, data) + sum(full_param(param).square().sum() for param in model.parameters())
 
-    assert engine.module.first.weight.dtype == torch.float32
+    assert engine.module.first.weight.dtype == torch.float32  # a harmless read
     engine.backward(mended(engine, batch(0)))
     twin.backward(0, loss_of=mended)
     twin.assert_grads(engine.grads.items())
