@@ -66,11 +66,11 @@ class Hosts:
         self._tags += 1
         return _UNION_TAG + 1 + self._tags % _DATA_TAGS
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return self._gloo.send([tensor], peer, tag)
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> "_Transfer":
+        return _Transfer(self, peer, lambda: self._gloo.send([tensor], peer, tag))
 
-    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
-        return self._gloo.recv([tensor], peer, tag)
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> "_Transfer":
+        return _Transfer(self, peer, lambda: self._gloo.recv([tensor], peer, tag))
 
     def union(self, bits: int, length: int, purpose: object) -> int:
         """Bitwise or of `length` bytes over all ranks, in log2(size) exchanges with ranks ever further away."""
@@ -111,6 +111,23 @@ class Hosts:
         """An engine that is still referenced must not keep the sockets, the threads and the store's port."""
         for name in ("store", "_gloo"):
             vars(self).pop(name, None)
+
+
+class _Transfer:
+    """In a replayed pass no check comes first, so this is where a rank finds that another has gone."""
+
+    def __init__(self, hosts: Hosts, peer: int, start: Callable[[], Any]) -> None:
+        self._hosts, self._peer = hosts, peer
+        self._work = self._attempt(start)
+
+    def wait(self) -> None:
+        self._attempt(self._work.wait)
+
+    def _attempt(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except RuntimeError as error:
+            raise self._hosts.lost_contact("finish a collective", [self._peer]) from error
 
 
 def _stop_preempting(thread: Path) -> None:

@@ -1,0 +1,45 @@
+"""What users stored with the first release opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch.distributed as dist
+from harness import DEVICE, assert_close, rank, weights
+from stored.write import STAGES, UPDATES, backward, start, train
+
+from deepspeed_ext.cli import main
+
+pytestmark = pytest.mark.ranks(2)
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_checkpoint_resumes_the_run(stage):
+    resumed, unbroken = start(stage), train(start(stage), UPDATES + 2)
+    resumed.load_checkpoint(STORED / f"stage{stage}")
+    assert_close(weights(train(resumed, 2)), weights(unbroken))
+    for engine in (resumed, unbroken):
+        engine.destroy()
+
+
+def test_an_export_and_a_monitor_file_that_a_run_goes_on_with(shared_path, capsys):
+    if rank() == 0:
+        shutil.copy(STORED / "grads.jsonl", shared_path)
+        shutil.copytree(STORED / "export", shared_path / "export")
+    dist.barrier()
+    engine = start(3, monitor={"path": str(shared_path / "grads.jsonl")})
+    engine.load_checkpoint(STORED / "stage3")
+    backward(engine)
+    files = json.loads((STORED / "export" / "model.safetensors.index.json").read_text())["weight_map"]
+    stored = {name: safetensors.torch.load_file(STORED / "export" / file)[name].to(DEVICE) for name, file in files.items()}
+    assert_close(dict(engine.grads.items()), stored)
+    engine.grads.save(shared_path / "export")
+    engine.step()
+    engine.destroy()
+    dist.barrier()
+    for folder, records in ((STORED, UPDATES), (shared_path, UPDATES + 1)):
+        assert main(["report", str(folder / "grads.jsonl")]) == 0
+        assert f"{records} records of 4 parameters, steps 1 to {records}" in capsys.readouterr().out
