@@ -27,6 +27,7 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
+    _C._DisableFuncTorch
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
     autograd._get_sequence_nr autograd.graph.Node._sequence_nr ops.aten.mm.default._schema utils._device
@@ -138,6 +139,11 @@ def output_sizes(node: Any) -> list[int]:
 
 # What `clip_grad_norm_` looks up at each call, and hands its parameters, the limit and the norm.
 CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+
+
+def outside_func_transforms() -> Any:
+    """A block whose new tensors `torch.func` does not wrap. A wrapped one in `param.data` crashes the process."""
+    return torch._C._DisableFuncTorch()
 
 
 def version_of(tensor: torch.Tensor) -> int:

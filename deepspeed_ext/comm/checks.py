@@ -33,10 +33,12 @@ class Checks:
         self.mismatches = 0
         self._log: list[Op] = []
         self._groups: set[CommGroup] = set()
+        self._engines = itertools.count()
 
-    def watch(self, groups: Iterable[CommGroup]) -> None:
-        """From now on, ranks must have started equally many collectives on these."""
+    def add_engine(self, groups: Iterable[CommGroup]) -> int:
+        """From now on, ranks must have started equally many collectives on these. Returns the engine's number."""
         self._groups.update(groups)
+        return next(self._engines)
 
     def foreign_collectives(self) -> int | None:
         """Rises with each collective of the program's own, on any group. None if some backend does not count."""

@@ -24,6 +24,7 @@ class Pacing(enum.Enum):
 @dataclass(frozen=True)
 class CommContext:
     group: CommGroup  # all ranks that hold this part of the model
+    engine_number: int  # one backward pass can run the reductions of several engines
     device: torch.device
     streams: Streams
     kernels_for: Callable[[torch.device], Kernels]

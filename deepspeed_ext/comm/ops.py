@@ -54,15 +54,15 @@ ADVICE: dict[enum.Enum, str] = dict.fromkeys([Kind.RUN, Kind.RUN_BACKWARD, Kind.
 class Op:
     """Something that all ranks must do alike. `args` are numbers, strings and tuples of those."""
 
-    def __init__(self, kind: enum.Enum, *args: Any) -> None:
-        self.kind, self.args = kind, args
+    def __init__(self, kind: enum.Enum, *args: Any, engine: int = 0) -> None:
+        self.kind, self.args, self.engine = kind, args, engine
 
     @functools.cached_property
     def digest(self) -> int:
-        return _digest(repr((self.kind.name, self.args)).encode())
+        return _digest(repr((self.kind.name, self.args, self.engine)).encode())
 
     def __str__(self) -> str:
-        return str(self.kind.value.format(*self.args))
+        return str(self.kind.value.format(*self.args)) + f" in engine number {self.engine + 1}" * (self.engine > 0)
 
 
 class Agreed(NamedTuple):

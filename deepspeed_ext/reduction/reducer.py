@@ -170,6 +170,7 @@ class Reducer:
     def _round(self, op: Op, votes: Vote, members: int) -> Vote:
         """See Note [Rounds]."""
         rank_sync, count = self.comm.rank_sync, len(self.layouts)
+        op = Op(op.kind, *op.args, engine=self.comm.engine_number)
         if self._observer is not None and (observing := self._observer.op()) is not None:
             rank_sync.log(observing)
 

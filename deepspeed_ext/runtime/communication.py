@@ -11,6 +11,7 @@ from .._torch import tree_leaves
 from ..comm.context import CommContext, Pacing
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op
+from ..comm.rank_sync import RankSync
 from ..comm.streams import Streams
 from ..comm.world import inherit_world_timeout
 from ..errors import RankMismatchError
@@ -41,8 +42,10 @@ def make_context(
     device = torch.empty(0, device=engine.device).device
     bucket_size = int(engine.zero_reduce_bucket_size())
     predivide = engine.gradient_predivide_factor()
-    comm = CommContext(
-        group=max(groups, key=lambda group: group.size),
+    widest = max(groups, key=lambda group: group.size)
+    return CommContext(
+        group=widest,
+        engine_number=RankSync.of(widest).add_engine(every_group),
         device=device,
         streams=Streams(device),
         kernels_for=functools.cache(functools.partial(kernels_for, wanted=wanted)),
@@ -51,8 +54,6 @@ def make_context(
         predivide=predivide if predivide != 1 and engine.postscale_gradients() and engine.gradient_average else None,
         call_timeout=settings.call_timeout,
     )
-    comm.rank_sync.watch(every_group)
-    return comm
 
 
 def _pacing_of(adapter: EngineAdapter) -> Pacing:

@@ -19,7 +19,9 @@ def start(stage, **settings):
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
         "deepspeed_ext": settings,
     }
-    return deepspeed_ext.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.05), config=config)[0]
+    return deepspeed_ext.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.05), config=config)[
+        0
+    ]
 
 
 def backward(engine):

@@ -125,7 +125,7 @@ def test_a_partitioned_model_keeps_its_engine():
     deepspeed_ext.get_engine(model).destroy()
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_torch_func_grad_through_the_engine(stage):
     setup = Setup(stage, gas=2)
     engine, twin, x = setup.engine(Small), setup.twin(Small), batch(9).randn(2, 6)

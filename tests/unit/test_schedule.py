@@ -160,3 +160,12 @@ def test_stage_0_overlaps_unless_backward_has_collectives_of_its_own(communicate
     engine.module.first.weight.register_post_accumulate_grad_hook(lambda _: early.append(reducer.buckets_reduced))
     setup.twin(lambda: make_model(False)).train(6).assert_weights(train(engine, 4, start=2))
     assert rank() != 0 or (early[0] == before) == communicates
+
+
+def test_ranks_that_reduce_different_engines_get_an_error():
+    engines = [Setup(2).engine(Deep) for _ in range(2)]
+    with pytest.raises(DeepSpeedExtError, match="reduce gradients in engine number"):
+        (engine := engines[rank() == 1]).backward(engine(batch(0)))
+    for engine in engines:
+        engine.grads.discard()
+    Setup(2).twin(Deep).train(1).assert_weights(train(engines[0], 1))

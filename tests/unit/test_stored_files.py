@@ -34,7 +34,9 @@ def test_an_export_and_a_monitor_file_that_a_run_goes_on_with(shared_path, capsy
     engine.load_checkpoint(STORED / "stage3")
     backward(engine)
     files = json.loads((STORED / "export" / "model.safetensors.index.json").read_text())["weight_map"]
-    stored = {name: safetensors.torch.load_file(STORED / "export" / file)[name].to(DEVICE) for name, file in files.items()}
+    stored = {
+        name: safetensors.torch.load_file(STORED / "export" / file)[name].to(DEVICE) for name, file in files.items()
+    }
     assert_close(dict(engine.grads.items()), stored)
     engine.grads.save(shared_path / "export")
     engine.step()

@@ -1,13 +1,15 @@
 """Makes ZeRO-3 parameters whole in batches, and partitions them again."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 from deepspeed.runtime.zero.partition_parameters import free_param
 
+from ..._torch import outside_func_transforms
 from ...comm.context import CommContext
 from ...comm.group import CommGroup, Wait
 from ...reduction.bucket import Bucket
@@ -19,6 +21,13 @@ from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
 def is_persistent(param: Any) -> bool:
     """Whole all the time: DeepSpeed's persistent parameters, and empty ones."""
     return bool(param.ds_persist or param.ds_numel == 0)
+
+
+@contextlib.contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """Whatever mode the program is in, because training may use what an evaluation has gathered."""
+    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms():
+        yield
 
 
 class ParamGatherer:
@@ -42,7 +51,7 @@ class ParamGatherer:
         """Start gathering parameters that are missing. The ranks must have agreed on them."""
         plain: list[Any] = []
         special: list[Any] = []
-        with torch.inference_mode(False), torch.no_grad():
+        with _plain_tensors():
             for param in params:
                 if param.ds_numel == 0:
                     param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
@@ -88,7 +97,8 @@ class ParamGatherer:
         if self.live.pop(param.ds_id, None) is not None:
             self.live_numel -= param.ds_numel
         if param.ds_status is AVAILABLE:
-            free_param(param) if param.ds_id in self._layouts else param.partition()
+            with outside_func_transforms():
+                free_param(param) if param.ds_id in self._layouts else param.partition()
 
     def missing_persistent(self) -> list[Any]:
         return [param for param in self.persistent if param.ds_status is NOT_AVAILABLE]
@@ -108,8 +118,7 @@ class ParamGatherer:
         order = {self._layouts[ds_id]: position for position, ds_id in enumerate(ids)}
         return sorted(buckets, key=lambda bucket: order[bucket.layouts[0]])  # what is needed first goes first
 
-    @torch.inference_mode(False)  # training may use what an evaluation has gathered
-    @torch.no_grad()
+    @_plain_tensors()
     def _start(self, bucket: Bucket) -> Any:
         flat = torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
         parts, streams, started = [param.ds_tensor for param in _params_of(bucket)], self._comm.streams, []
@@ -135,7 +144,7 @@ class ParamGatherer:
         def wait() -> None:
             for param in params:
                 del self._arrivals[param.ds_id]
-            with torch.inference_mode(False), torch.no_grad():
+            with _plain_tensors():
                 finish()
 
         self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
