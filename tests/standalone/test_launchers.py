@@ -1,7 +1,7 @@
 import base64
 import json
-import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,9 +28,16 @@ def test_torchrun():
 
 
 def test_mpirun():
-    local = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo", "--oversubscribe", "--bind-to", "none"]
-    command = ["mpirun", "-np", "2", *local, *["--allow-run-as-root"] * (os.geteuid() == 0), sys.executable, JOB]
-    assert_trained(run(command, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()), 2)
+    """Open MPI 5 refuses the loopback interface while there is another, so it gets a network of its own."""
+    # DeepSpeed asks `hostname -I` for an address.
+    steps = ["link set lo up", "link add own type veth", "address add 10.0.0.1/24 dev own", "link set own up"]
+    script = " && ".join([*(f"ip {step}" for step in steps), 'exec "$@"'])
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh"]
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make a network namespace")
+    command = ["mpirun", "-np", "2", "--mca", "btl", "self,sm", "--oversubscribe", "--bind-to", "none"]
+    command += ["--allow-run-as-root", sys.executable, JOB]
+    assert_trained(run([*alone, *command], MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()), 2)
 
 
 def test_two_nodes():
