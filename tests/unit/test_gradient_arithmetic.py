@@ -16,7 +16,7 @@ from harness import (
 
 from deepspeed_ext.errors import ArgumentError, RankMismatchError, WindowError
 
-QUICK = [Setup(0, "fp16"), Setup(1), Setup(2, "fp16", offload=True), Setup(3)]
+QUICK = [Setup(0, "fp16"), Setup(2), Setup(3, "fp16")]
 SETUPS = [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in EVERY_LAYOUT]
 
 

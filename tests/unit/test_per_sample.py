@@ -1,4 +1,4 @@
-"""`engine.per_sample` on real ranks. tests/local/test_per_sample.py has the kinds of layers and layouts."""
+"""`engine.per_sample` on real ranks. tests/local/test_per_sample_layers.py has the kinds of layers."""
 
 import copy
 
@@ -12,7 +12,6 @@ from harness import (
     DEVICE,
     DTYPES,
     EVERY_LAYOUT,
-    STAGES,
     TOLERANCE,
     Batch,
     Net,
@@ -99,7 +98,7 @@ def target_of(engine, select=None, loss_of=losses, inputs=None, **options):
     return probe.grads
 
 
-QUICK = [Setup(0, "fp16"), Setup(1), Setup(2, "bf16"), Setup(3), Setup(3, "fp16", offload=True)]
+QUICK = [Setup(0, "fp16"), Setup(2, "bf16"), Setup(3)]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +129,7 @@ RUNS = {
 
 @pytest.mark.parametrize("stage", [3, pytest.param(2, marks=slow)])
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.ranks(2)
 def test_checkpoints_in_training_and_in_a_probe(run, stage):
     engine, tokens = Setup(stage).engine(lambda: Tokens(RUNS[run]), zero_init=stage == 3), tokens_of(batch(0))
     target, each = target_of(engine), by_loop(seeded(Tokens), Setup(stage), tokens)
@@ -182,7 +182,7 @@ MODELS = {
 @pytest.mark.parametrize(
     "variant", ["plain", *(pytest.param(each, marks=slow) for each in ("checkpointed", "autocast"))]
 )
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [kind if kind == "gpt2" else pytest.param(kind, marks=slow) for kind in MODELS])
 def test_hugging_face_models_on_stage_3(kind, variant):
     def make_model():
         model = MODELS[kind]()
@@ -276,9 +276,9 @@ def test_two_engines_in_one_graph():
         assert_samples(samples, {name[2:]: grads for name, grads in each.items() if name[0] == str(number)})
 
 
-@pytest.mark.parametrize("stage", STAGES[3:])
-def test_bad_calls_are_named_and_lose_nothing(stage):
-    engine, other, tokens = Setup(stage).engine(Tokens), Setup(0).engine(Tokens), tokens_of(batch(0))
+@pytest.mark.ranks(2)
+def test_bad_calls_are_named_and_lose_nothing():
+    engine, other, tokens = Setup(3).engine(Tokens), Setup(0).engine(Tokens), tokens_of(batch(0))
     target, foreign = target_of(engine, "gain"), target_of(other)
     for arguments, error, message in [
         ({"select": "gian"}, ArgumentError, "Did you mean 'gain'"),
@@ -299,3 +299,22 @@ def test_bad_calls_are_named_and_lose_nothing(stage):
     assert samples.norms()["frozen.weight"] is None and not samples.norms()["unused.weight"].any()
     torch.testing.assert_close(samples.dot(), samples.dot("gain"))
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+@slow
+@pytest.mark.parametrize("setup", [Setup(2), Setup(3)], ids=str)
+def test_many_steps_beside_the_monitor_and_a_compiled_module(setup):
+    """From the second step on, the ranks replay a schedule, which the gathering of `against` interrupts."""
+    engine, plain = setup.engine(Tokens, ext={"monitor": {"path": None, "samples": 2}}), setup.engine(Tokens)
+    engine.module.blocks[1].compile(backend="eager")
+    target = target_of(engine)
+    for number in range(6):
+        tokens, model = tokens_of(batch(number)), seeded(Tokens)
+        model.load_state_dict(weights(engine), strict=False)
+        with engine.per_sample(against=target if number >= 3 else None) as samples:
+            engine.backward(losses(engine, tokens).sum())
+        plain.backward(losses(plain, tokens).sum())
+        engine.step()
+        plain.step()
+        assert_samples(samples, by_loop(model, setup, tokens), against=Wholes(target) if number >= 3 else None)
+    assert_identical(weights(engine), weights(plain))

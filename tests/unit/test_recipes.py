@@ -45,6 +45,7 @@ def test_mislabelled(recipe):
     assert recipe("mislabelled").main() == [7, 30, 51]
 
 
+@pytest.mark.slow
 def test_data_selection(recipe, toy):
     model, candidates = toy.classifier().to(DEVICE), toy.points(5, 1, DEVICE)
     target = flat_gradient(model, toy.losses(model, *everyones(toy, 8, 2)).mean())
@@ -74,6 +75,7 @@ def test_pcgrad(recipe, toy):
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:Optimal order")
+@pytest.mark.slow
 def test_dp_sgd_against_opacus(recipe, toy):
     import opacus
 

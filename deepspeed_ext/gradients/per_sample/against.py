@@ -56,14 +56,14 @@ class Against:
 
     def _round(self, rank_sync: RankSync, wanted: int | None) -> bool:
         """See Note [Against]. Returns whether some rank is still in backward."""
-        vote, members = (Vote.NONE, 0) if wanted is None else (Vote.IN_BACKWARD, 1 << wanted)
+        vote, members = (Vote.NONE, 0) if wanted is None else (Vote.MID_PASS, 1 << wanted)
         agreed = rank_sync.check(Op(Kind.GATHER_AGAINST), vote, members, len(self._batches))
         for number in range(agreed.members.bit_length()):
             if number == wanted:
                 self._fetch(number)
             elif agreed.members >> number & 1:
                 self._gather(list(self._batches[number].values()))
-        return Vote.IN_BACKWARD in agreed.votes
+        return Vote.MID_PASS in agreed.votes
 
     def _fetch(self, number: int) -> None:
         if len(self._whole) == _KEPT:

@@ -351,6 +351,18 @@ class Product(torch.autograd.Function):
         return grad * weight, (grad * x).sum(0)
 
 
+class EarlyBackward(torch.autograd.Function):
+    """As a tiled loss is."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        with torch.enable_grad():
+            layer(x.detach()).sum().backward()
+        return x.clone()
+
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
 def routed(m, x):
     tokens, chosen = m.b(x).view(-1, 4), torch.tensor([0, 1, 2, 9])  # as many as there are samples
     return x + torch.zeros(tokens.shape).index_add(0, chosen, m.a(tokens[chosen])).view(x.shape)
@@ -376,6 +388,7 @@ REFUSED = {
     "a layer across samples": (lambda m, x: m.a(x.permute(1, 2, 0)), "a.weight", "combine several samples", None),
     "attention across samples": (lambda m, x: m.b(m.encoder(m.a(x))), "a.weight", "encoder.*depend on", "b.*"),
     "custom function": (lambda m, x: m.b(Product.apply(x, m.w) + m.w), "w", "custom autograd function", "b.*"),
+    "backward in forward": (lambda m, x: m.b(EarlyBackward.apply(x, m.a)), "a.bias", "custom autograd", "b.*"),
     "changed gradient": (lambda m, x: m.b(x + Doubling.apply(m.w * 2)), "w", "custom autograd function", "b.*"),
     "samples by way of numpy": (lambda m, x: m.a(torch.tensor(x.numpy())), "a.weight", "first dimension", None),
     "shared into a reentrant checkpoint": (
