@@ -8,6 +8,7 @@ function, which brings that factor.
 import contextlib
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,10 +64,11 @@ def _park(owner: Any, param: Any, grad: torch.Tensor | None) -> None:
 
 
 def _function_in_forward() -> Any:
-    """Its `ctx`, which is its node in the graph."""
+    """Its `ctx`, which is its node in the graph. On an accelerator, autograd calls us from a thread of its own."""
     if not may_be_in_function_forward():
         return None
-    return _innermost_function(inspect.currentframe())
+    frames = [inspect.currentframe(), *sys._current_frames().values()]
+    return next(filter(None, map(_innermost_function, frames)), None)
 
 
 def _innermost_function(frame: Any) -> Any:

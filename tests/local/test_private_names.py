@@ -18,7 +18,7 @@ ROOT = Path(deepspeed_ext.__file__).parent
 TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values()]
 DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in names.split()}
 TORCHS = {part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")}
-OF_PYTHON = {"_asdict", "_replace", "_getframe"}
+OF_PYTHON = {"_asdict", "_replace", "_getframe", "_current_frames"}
 MAY_IMPORT_DEEPSPEED = ("runtime/", "verify/", "entry.py")
 
 
