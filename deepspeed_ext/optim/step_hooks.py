@@ -12,8 +12,10 @@ _FOR_ALL = (register_optimizer_step_pre_hook, register_optimizer_step_post_hook)
 
 
 def has_step_hooks(optimizer: Any) -> bool:
+    """Of the program's. Our own may run any number of times."""
     own = (optimizer.register_step_pre_hook, optimizer.register_step_post_hook) if _takes_hooks(optimizer) else ()
-    return any(map(_table_of, (*own, *_FOR_ALL)))
+    hooks = (hook for register in (*own, *_FOR_ALL) for hook in _table_of(register).values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("deepspeed_ext.") for hook in hooks)
 
 
 def run_step_hooks(optimizer: Any) -> None:
