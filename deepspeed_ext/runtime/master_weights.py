@@ -99,9 +99,17 @@ def held_still(stage: Stage, params: list[torch.Tensor]) -> Iterator[None]:
             parts = parts_of(stage)
             frozen = {param: parts[param] for param in params}
             for optimizer in filter(None, [wrapper.optimizer, getattr(wrapper, "backup_optimizer", None)]):
-                step = functools.partial(_step_around, optimizer, optimizer.step, frozen)
+                around = _step_without if isinstance(stage, UnfusedStage0) else _step_around
+                step = functools.partial(around, optimizer, optimizer.step, frozen)
                 undo.enter_context(replaced(optimizer, step=functools.update_wrapper(step, optimizer.step)))
         yield
+
+
+def _step_without(optimizer: Any, step: Callable[..., Any], frozen: dict[Any, Part], *args: Any, **kwargs: Any) -> Any:
+    """Each parameter has a master of its own, which the optimizer skips if it has no gradient."""
+    for part in frozen.values():
+        part.master.grad = None
+    return step(*args, **kwargs)
 
 
 def _step_around(optimizer: Any, step: Callable[..., Any], frozen: dict[Any, Part], *args: Any, **kwargs: Any) -> Any:
@@ -109,10 +117,6 @@ def _step_around(optimizer: Any, step: Callable[..., Any], frozen: dict[Any, Par
     with contextlib.ExitStack() as afterwards:
         for param, part in frozen.items():
             if id(part.master) not in stepped or part.start == part.stop:
-                continue
-            if part.master.shape == param.shape:  # a tensor of its own
-                afterwards.callback(setattr, part.master, "grad", part.master.grad)
-                part.master.grad = None
                 continue
             saved = {key: part.of(tensor).clone() for key, tensor in _elementwise(optimizer, part).items()}
             afterwards.callback(_restore, optimizer, param, part, saved)
