@@ -1,13 +1,15 @@
 """Random small models, settings and moves against the twin. `make fuzz` draws many more."""
 
 import contextlib
-import itertools
+import copy
 import os
 import random
 
+import deepspeed
 import pytest
 import torch
 from harness import DTYPES, Setup, assert_ours_ran, batch, micro_step, native_collectives, rank, world_size
+from small_model import Small, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,7 +22,9 @@ SEEDS = [
 ]
 pytestmark = [
     pytest.mark.ranks(1, 2, 3, 4),
-    pytest.mark.filterwarnings("ignore:Initializing zero-element", "ignore:None of the inputs"),
+    pytest.mark.filterwarnings(
+        "ignore:Initializing zero-element", "ignore:None of the inputs", "ignore:.*save_checkpoint"
+    ),
 ]
 
 
@@ -60,9 +64,9 @@ class RandomModel(nn.Module):
             self.last.weight = self.first.weight
         self._z3_leaf = leaf
 
-    def forward(self, data):
+    def forward(self, data, x=None):
         rng = random.Random(f"{self.seed} {self.route(data)}")
-        x = self.first(data.randn(3, self.width, dtype=self.last.bias.dtype))
+        x = self.first(data.randn(3, self.width, dtype=self.last.bias.dtype) * (1 if x is None else x))
         path = rng.choices(self.layers, k=rng.randint(0, 6))
         for position, layer in enumerate([*path, None]):
             if self.trap and position == int(self.trap[1] * (len(path) + 1)):
@@ -81,7 +85,8 @@ def make_optimizer(params):
 class Draw:
     """One program, run on an engine and on its twin. Every rank draws the same."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, folder):
+        self.folder, self.saved, self.second = folder, None, None
         self.rng = rng = random.Random(seed)
         stage, precision = rng.randrange(4), rng.choice(["fp32", *DTYPES])
         self.setup = setup = Setup(
@@ -105,8 +110,10 @@ class Draw:
         is_gathering = stage == 3 and setup.persist_below < 10**6
         leaf = is_gathering and (ranks_differ or rng.random() < 0.3)
         self.may_be_refused = is_gathering and not leaf and len(changing) < world_size()
-        lasts = max(lasts, 4) if self.may_be_refused else lasts
+        self.lasts = lasts = max(lasts, 4) if self.may_be_refused else lasts
+        self.ranks_agree = not ranks_differ
         self.calm = rng.choice([0, 4])  # passes before the first move
+        self.end = self.calm + 7
 
         def route(data):
             turn = data.number // lasts
@@ -120,39 +127,106 @@ class Draw:
         self.engine = setup.engine(make_model, make_optimizer, zero=zero)
         self.twin = setup.twin(make_model, make_optimizer)
         self.passes = 0
+        self.trainable = [name for name, param in self.twin.params.items() if param.requires_grad]
 
     def chance(self, share):
         return self.rng.random() < share and self.passes >= self.calm
 
     def run(self):
-        end = self.calm + 7
-        while self.passes < end:
+        while self.passes < self.end:
             start = self.passes
             try:
                 self.fail_and_recover() if self.chance(
                     0.25
-                ) and 0 < start < end - self.setup.gas else self.train_a_window()
+                ) and 0 < start < self.end - self.setup.gas else self.train_a_window()
             except RankMismatchError:  # stage 3 cannot follow ranks into different modules
-                if not self.may_be_refused:
+                turns = (number // self.lasts for number in range(start, start + self.setup.gas))
+                if not (self.may_be_refused and any(turn % 2 for turn in turns)):
                     raise
                 self.engine.grads.discard()
                 self.twin.optimizer.zero_grad()
             self.passes = start + self.setup.gas
+        for name in self.trainable:  # DeepSpeed shows no master weights of frozen ones
+            self.engine.module.get_parameter(name).requires_grad_(True)
 
     def train_a_window(self):
         engine, twin = self.engine, self.twin
-        probes, holds, reads = ([self.chance(share) for _ in range(self.setup.gas)] for share in (0.15, 0.2, 0.5))
-        for number, probe, hold, read in zip(itertools.count(self.passes), probes, holds, reads):
-            if probe:
+        if self.chance(0.3):
+            self.freeze_and_unfreeze()
+        # Drawn ahead, because ranks that are refused may stop at different moves.
+        for position, seed in enumerate([self.rng.random() for _ in range(self.setup.gas)]):
+            rng, number, is_calm = random.Random(seed), self.passes + position, self.passes < self.calm
+
+            def chance(share, rng=rng, is_calm=is_calm):
+                return rng.random() < share and not is_calm
+
+            if chance(0.12):
                 with engine.probe("last.*"):
                     engine.backward(engine(batch(0)))
-            with engine.no_sync() if hold else contextlib.nullcontext():
+            if chance(0.12) and position == 0:
+                engine.backward(engine(batch(0)))
+                engine.zero_grad()
+            if chance(0.15) and self.ranks_agree:
+                self.drop_a_second_engines_pass()
+            with engine.no_sync() if chance(0.2) else contextlib.nullcontext():
                 engine.backward(engine(batch(number)))
             twin.backward(number)
-            if read:
+            if chance(0.1):  # two passes for one step
+                engine.backward(engine(batch(0)))
+                twin.backward(0)
+            if chance(0.4):
                 twin.assert_grads(engine.grads.items())
+            if self.move_at_any_moment(rng, chance):
+                return
             engine.step()
-        twin.step()
+            if position + 1 == self.setup.gas:
+                twin.step()
+            if self.move_at_any_moment(rng, chance):
+                return
+
+    def move_at_any_moment(self, rng, chance):
+        """Returns whether the window is over."""
+        if self.may_be_refused:  # these moves have collectives of DeepSpeed's, which check nothing
+            return False
+        if chance(0.08) and self.passes + self.setup.gas < self.end:  # the masters follow at the next pass
+            self.write(rng)
+        if chance(0.04):
+            self.engine.save_checkpoint(self.folder)
+            self.saved = copy.deepcopy(
+                (self.twin.model.state_dict(), self.twin.optimizer.state_dict(), self.twin.start)
+            )
+        elif self.saved and chance(0.25) and self.engine.global_steps:
+            self.engine.load_checkpoint(self.folder)
+            weights, state, self.twin.start = copy.deepcopy(self.saved)
+            self.twin.model.load_state_dict(weights)
+            self.twin.optimizer.load_state_dict(state)
+            self.twin.optimizer.zero_grad()
+            return True
+        return False
+
+    def freeze_and_unfreeze(self):
+        for name in self.trainable:
+            is_trained = self.rng.random() < 0.6 or name == "first.bias"  # which keeps every layer in the graph
+            for model in (self.engine.module, self.twin.model):
+                model.get_parameter(name).requires_grad_(is_trained)
+
+    @torch.no_grad()
+    def write(self, rng):
+        name = rng.choice(list(self.twin.params))
+        param, twins = self.engine.module.get_parameter(name), self.twin.params[name]
+        # Values that 16 bits hold, and far from the old ones: an element that a write leaves equal keeps its digits.
+        value = torch.where(twins > 0, -1.0, 1.0) * rng.choice([0.125, 0.25])
+        with deepspeed.zero.GatheredParameters([param] if twins.numel() else [], modifier_rank=0):
+            param.copy_(value)
+        self.twin.start[name] += value - twins
+        twins.copy_(value)
+
+    def drop_a_second_engines_pass(self):
+        """As a generator's pass goes through its critic."""
+        self.second = self.second or self.setup.engine(Small)
+        self.second.backward(self.engine(batch(0), plain(self.second, batch(0))))
+        self.second.step()
+        self.engine.zero_grad()
 
     def fail_and_recover(self):
         """An exception in mid-pass, on all ranks or on one."""
@@ -168,8 +242,8 @@ class Draw:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_draw(seed):
-    draw = Draw(seed)
+def test_draw(seed, shared_path):
+    draw = Draw(seed, shared_path)
     with native_collectives() if draw.rng.random() < 0.25 else contextlib.nullcontext():
         draw.run()
     draw.twin.assert_weights(draw.engine)

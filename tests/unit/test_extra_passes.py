@@ -69,6 +69,7 @@ def test_a_pass_that_cannot_be_told_from_the_micro_batches_is_kept_with_a_warnin
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 @pytest.mark.pairwise
+@pytest.mark.slow
 def test_passes_still_count_when_their_steps_follow_after_zero_grad(setup):
     engine = setup.engine()
     for start in (0, 3):

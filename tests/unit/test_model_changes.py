@@ -70,6 +70,7 @@ def test_a_frozen_layer_stays_and_trains_again_when_unfrozen(setup):
 
 @pytest.mark.parametrize("kind", ["whole", "fused"])
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_freezing_and_writing_with_the_whole_layout_and_with_fused_adam(kind):
     if kind == "whole":
         engine = Setup(2, "bf16").engine(make_optimizer=adamw, ext={"optimizer_layout": "whole"})
@@ -97,6 +98,7 @@ def test_a_steady_run_compares_no_notes_and_copies_no_weights(setup, monkeypatch
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_checkpoint_loads_whatever_has_been_frozen_since(stage, shared_path):
     engine = train(Setup(stage).engine(), 1)
     engine.module.blocks[0].requires_grad_(False)
@@ -146,6 +148,7 @@ def test_writes_to_weights_hold(setup):
     "setup", [Setup(0, "bf16"), Setup(1, "bf16", fp32_accumulation=True), Setup(2, "bf16")], ids=str
 )
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_new_data_holds_and_a_write_that_is_taken_back_costs_no_precision(setup):
     engine, untouched = train(setup.engine(), 2), train(setup.engine(), 2)
     if rank() == 0:  # as to evaluate an average of the weights
@@ -161,6 +164,7 @@ def test_new_data_holds_and_a_write_that_is_taken_back_costs_no_precision(setup)
 
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_write_reaches_a_checkpoint(stage, shared_path):
     engine, resumed = train(Setup(stage).engine(), 1), Setup(stage).engine()
     with torch.no_grad():
@@ -219,6 +223,7 @@ def test_what_cannot_train_is_named_and_a_new_engine_trains_it(setup, change, na
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_unfreezing_what_no_optimizer_holds_or_no_pass_uses_is_allowed(stage):
     def make_model():
         model = Net()
@@ -236,6 +241,7 @@ def test_unfreezing_what_no_optimizer_holds_or_no_pass_uses_is_allowed(stage):
 
 @pytest.mark.parametrize("setup", [Setup(0), Setup(0, "bf16"), Setup(2), Setup(3)], ids=str)
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_resizing_the_embeddings(setup):
     def one_update(engine):
         engine.backward(engine(input_ids=tokens(batch(0)), labels=tokens(batch(0))).loss)
@@ -277,7 +283,7 @@ def with_a_second_optimizer(setup):
 
 
 @pytest.mark.parametrize("setup", [Setup(0, "fp16"), *(Setup(stage) for stage in STAGES)], ids=str)
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.ranks(2)
 def test_a_second_optimizer_is_right_or_named(setup, is_first):
     (engine, second), twin = with_a_second_optimizer(setup), setup.twin(Small)
@@ -339,7 +345,7 @@ PENALTIES = {
 
 
 @pytest.mark.parametrize("penalty", PENALTIES)
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.ranks(2)
 def test_a_partitioned_weight_outside_forward_is_named(penalty, is_first):
     setup = Setup(3, persist_below=0)
