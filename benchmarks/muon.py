@@ -2,7 +2,7 @@
 
 torch.optim.Muon multiplies in bf16, which a CPU without such instructions does up to 50 times as slowly as fp32. That
 would drown all else, so on a CPU the case "dense" has every engine compute those products in fp32 and round them.
-The case "half width" changes nothing, and takes a smaller model instead.
+The case "quarter width" changes nothing, and takes a smaller model instead.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from deepspeed_ext.optim.tree import OptimizerTree
 from .measuring import DEVICE, ON_GPU, interleaved, report, save
 from .trainers import BUCKET, SIZES, TORCH_LINEAR, Trainer, build_model, start
 
-SIZES["half width"] = SIZES["dense"] | {"hidden_size": 256, "intermediate_size": 688}
+SIZES["quarter width"] = SIZES["dense"] | {"hidden_size": 128, "intermediate_size": 344}
 # "standard" is the iteration of torch.optim.Muon. "gram" is DeepSpeed's default, which needs fewer products.
 CASES = {
     "dense": ["DDP", "stock 2", "ours 2", "stock 3", "ours 3", "stock 2, gram", "ours 2, gram"],
-    "half width": ["DDP", "stock 2", "ours 2"],
+    "quarter width": ["DDP", "stock 2", "ours 2"],
 }
 
 
@@ -109,7 +109,7 @@ def main() -> None:
         with bf16_products_in_fp32() if case == "dense" and not ON_GPU else contextlib.nullcontext():
             trainers = {name: MuonTrainer(name, case) for name in names}
             steps = {name: trainer.step for name, trainer in trainers.items()}
-            results[case] = interleaved(steps, 25 if ON_GPU else 2, warmup=3 if ON_GPU else 1, title=case)
+            results[case] = interleaved(steps, 25 if ON_GPU else 4, warmup=3 if ON_GPU else 1, title=case)
         for name, trainer in trainers.items():
             results[case][name]["state_mib"] = trainer.state_mib()
             if trainer.engine is not None:  # shows what each one clips
