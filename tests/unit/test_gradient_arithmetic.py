@@ -49,6 +49,7 @@ def test_norms_and_dot_products_equal_those_of_the_wholes(setup):
         engine.step()
 
 
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_dot_product_is_one_small_collective(stage):
     engine = Setup(stage).engine()

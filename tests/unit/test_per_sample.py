@@ -215,6 +215,7 @@ class Odd(torch.nn.Module):
         return self.attention(x, x, x)[0].transpose(0, 1) @ self.embed.weight.T
 
 
+@pytest.mark.ranks(2, 3)
 def test_the_general_fallback_finds_the_weights_whole():
     def loss_of(model, tokens):
         mix = deepspeed_ext.full_param(getattr(model, "module", model).mix)
@@ -239,6 +240,7 @@ def test_experts_are_refused_by_name_and_training_goes_on():
     torch.testing.assert_close(samples.norms(list(expected)), expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.ranks(2, 3)
 def test_ranks_on_different_paths_share_the_gathering_of_against():
     engine, tokens, skips = Setup(2).engine(Tokens), tokens_of(batch(0)), rank() == 1
     target = target_of(engine)
