@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import deepspeed_ext
 from deepspeed_ext.ops.kernels import kernels_for
+from deepspeed_ext.reduction import gather
 
 from . import llama
 
@@ -55,6 +56,7 @@ def prepare() -> None:
     kernels_for(torch.device(simulated.DEVICE, 0), "native")
     # "fake" is torch's name for a group whose peers do not exist. Here they send what this rank does.
     dist.Backend.register_backend("fake", lambda store, *rest: native.make_backend(None, *rest), devices=["sim"])
+    gather.ELEMENTS_PER_HOP //= llama.SHRINK**2
     _watch_hosts()
     gc.freeze()
 

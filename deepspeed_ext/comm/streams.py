@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ class Streams:
 
     Memory is allocated and freed on the stream that computes. So whoever hands a tensor to a side stream keeps it
     alive until the computing stream has waited for that work; otherwise the allocator could give it out again too soon.
+    The exception is scratch memory that one piece of work allocates and drops on its own stream.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -22,9 +24,17 @@ class Streams:
         self.exist = device.type != "cpu"
         self._backward: Any = None
 
+    def next_gather(self) -> Any:
+        """Uploads the partitions of a gather and copies its result out. Two take turns, so that gathers overlap."""
+        return next(self._gather_turns)
+
     @functools.cached_property
-    def upload(self) -> Any:
-        """Brings in the partitions that a gather starts from."""
+    def _gather_turns(self) -> Iterator[Any]:
+        return itertools.cycle([torch.Stream(self._device) if self.exist else None for _ in range(2)])
+
+    @functools.cached_property
+    def measure(self) -> Any:
+        """Measures a gradient that is reduced where it lies."""
         return torch.Stream(self._device) if self.exist else None
 
     @functools.cached_property
@@ -37,14 +47,15 @@ class Streams:
         if not self.exist:
             work()
             return lambda: None
-        stream.wait_stream(torch.accelerator.current_stream())
+        stream.wait_event(self.record())
         with stream:
             work()
-            done = self.record()
-        return lambda: torch.accelerator.current_stream().wait_event(done)
+            return self.record().wait
 
     def record(self) -> Any:
-        return torch.accelerator.current_stream().record_event()
+        event = torch.Event(self._device)
+        event.record()  # on the current stream, which would take longer to look up
+        return event
 
     def begin_backward(self) -> None:
         if self.exist:

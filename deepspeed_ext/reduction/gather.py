@@ -8,10 +8,13 @@ from ..ops.kernels import Kernels
 from .bucket import Bucket, fill_buckets
 from .layout import ShardLayout
 
+ELEMENTS_PER_HOP = 1 << 19  # what a link between accelerators carries while a ring passes one rank
+_HOPS_ON_THE_HOST = 128  # the host spends as long on starting a gather and waiting for it
+
 
 def worth_a_collective(ranks: int, device: torch.device) -> int:
     """The elements that take as long to move as a collective takes to start. A ring's latency grows with the ranks."""
-    return 1 << 17 if device.type == "cpu" else max(ranks << 19, 1 << 22)
+    return 1 << 17 if device.type == "cpu" else max(ranks, _HOPS_ON_THE_HOST) * ELEMENTS_PER_HOP
 
 
 def gather_buckets(layouts: Sequence[ShardLayout], capacity: int, device: torch.device) -> list[Bucket]:

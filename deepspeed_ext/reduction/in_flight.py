@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -27,6 +28,7 @@ class Observer(Protocol):
 
 
 class _InFlight(NamedTuple):
+    bucket: Bucket
     flat: torch.Tensor
     finish: Wait
 
@@ -42,10 +44,13 @@ class BucketQueue:
     @torch.no_grad()
     def launch(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         streams = self._comm.streams
-        self.finish(keep=2 * self._comm.bucket_size if streams.exist and not any_rank_observes else None)
-        flat, scale = self._flatten(bucket)
+        is_repeat = any(each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
+        may_overlap = streams.exist and not any_rank_observes and not is_repeat
+        self.finish(keep=2 * self._comm.bucket_size if may_overlap else None)
+        flat, scale, squares = self._flatten(bucket)
         self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts))
-        wait = self._start(bucket, flat, observer, any_rank_observes, scale)
+        start = functools.partial(self._start, bucket, flat, observer, any_rank_observes, scale)
+        wait = start() if squares is None else self._measure_and(start, flat, squares)
 
         def copy_out() -> None:
             wait()
@@ -57,13 +62,13 @@ class BucketQueue:
                 finish = streams.run_beside(streams.reduce, copy_out)
             except torch.OutOfMemoryError as error:  # the collective has started, so this launch must not fail
                 finish = functools.partial(_raise, error)
-        self._in_flight.append(_InFlight(flat, finish))
+        self._in_flight.append(_InFlight(bucket, flat, finish))
 
     def launch_zeros(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         """For a rank that is not in the backward pass which the others are running. It keeps nothing."""
         self.finish()
         flat = self._buffer("flat", bucket.layouts[0].comm_dtype, bucket.numel).zero_()
-        self._in_flight.append(_InFlight(flat, self._start(bucket, flat, observer, any_rank_observes, 1.0)))
+        self._in_flight.append(_InFlight(bucket, flat, self._start(bucket, flat, observer, any_rank_observes, 1.0)))
 
     @torch.no_grad()
     def finish(self, keep: int | None = None) -> None:
@@ -75,8 +80,8 @@ class BucketQueue:
     def release_buffers(self) -> None:
         self._buffers.clear()
 
-    def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float]:
-        """Returns the flat tensor, and what is left of the averaging."""
+    def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float, torch.Tensor | None]:
+        """Returns the flat tensor, what is left of the averaging, and the squares if they are yet to be taken."""
         comm, layouts, first = self._comm, bucket.layouts, bucket.layouts[0]
         grads, dtype = self._local.or_zeros(layouts), first.comm_dtype
         # A large gradient is reduced where it lies. It is then scaled afterwards, which fp16 has no range for.
@@ -90,11 +95,25 @@ class BucketQueue:
             and grads[0].is_contiguous()
             and is_sole_owner(grads[0])
         ):
-            comm.kernels.measure(grads, squares)
-            return grads[0].view(-1), before / first.divisor
+            return grads[0].view(-1), before / first.divisor, squares
         flat = self._buffer("flat", dtype, bucket.numel)
         comm.kernels.flatten(grads, flat, bucket.rows, 1 / before, squares)
-        return flat, before / first.divisor
+        return flat, before / first.divisor, None
+
+    def _measure_and(self, start: Callable[[], Wait], flat: torch.Tensor, squares: torch.Tensor) -> Wait:
+        streams, waits = self._comm.streams, []
+
+        def measure_and_start() -> None:
+            self._comm.kernels.measure([flat], squares)
+            waits.append(start())
+
+        measured = streams.run_beside(streams.measure, measure_and_start)
+
+        def wait() -> None:
+            measured()
+            waits[0]()
+
+        return wait
 
     def _start(
         self, bucket: Bucket, flat: torch.Tensor, observer: Observer | None, any_rank_observes: bool, scale: float

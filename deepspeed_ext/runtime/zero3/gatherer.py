@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ class ParamGatherer:
         """Bring persistent parameters up to date with their partitions, in place."""
         whole = [param for param in persistent if param.ds_status is AVAILABLE and not _is_its_partition(param)]
         for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._layouts)):
-            self._start(bucket)([param.data for param in _params_of(bucket)])
+            self._start_flat(bucket)([param.data for param in _params_of(bucket)])
         for param in whole:
             if param.ds_id not in self._layouts:
                 param.partition()
@@ -119,18 +119,37 @@ class ParamGatherer:
         return sorted(buckets, key=lambda bucket: order[bucket.layouts[0]])  # what is needed first goes first
 
     @_plain_tensors()
-    def _start(self, bucket: Bucket) -> Any:
-        flat = torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
-        parts, streams, started = [param.ds_tensor for param in _params_of(bucket)], self._comm.streams, []
-        ready = streams.run_beside(
-            streams.upload, lambda: started.append(start_gather(bucket, parts, flat, self._kernels))
-        )
+    def _start(self, bucket: Bucket) -> Callable[[], list[torch.Tensor]]:
+        """On an accelerator a side stream copies a batch out, and its flat tensor is gone before the next one."""
+        streams, device = self._comm.streams, self._comm.device
+        if not streams.exist or len(bucket.layouts) == 1:
+            return self._start_flat(bucket)
+        wholes = [torch.empty(each.shape, dtype=each.comm_dtype, device=device) for each in bucket.layouts]
+        ready = streams.run_beside(streams.next_gather(), lambda: self._send(bucket, self._new_flat(bucket))(wholes))
+
+        def finish() -> list[torch.Tensor]:
+            ready()
+            return wholes
+
+        return finish
+
+    @_plain_tensors()
+    def _start_flat(self, bucket: Bucket) -> Callable[..., list[torch.Tensor]]:
+        """Leaves the copying out, if there is any, to whoever waits."""
+        flat, streams, started = self._new_flat(bucket), self._comm.streams, []
+        ready = streams.run_beside(streams.next_gather(), lambda: started.append(self._send(bucket, flat)))
 
         def finish(wholes: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
             ready()
             return started[0](wholes)
 
         return finish
+
+    def _new_flat(self, bucket: Bucket) -> torch.Tensor:
+        return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
+
+    def _send(self, bucket: Bucket, flat: torch.Tensor) -> Callable[..., list[torch.Tensor]]:
+        return start_gather(bucket, [param.ds_tensor for param in _params_of(bucket)], flat, self._kernels)
 
     def _has_only_partition(self, param: Any) -> bool:
         """With one rank the partition is the whole, and needs no copy unless it is offloaded."""

@@ -4,8 +4,10 @@ DeepSpeed replaces it, process-wide, with a Python autograd function that does n
 Persistent weights are never released, so they can have torch's own, which takes a fraction of the host time.
 """
 
+import inspect
+
 import torch
-from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 
 from ..._torch import builtin_linear
 from ...patching import Patches
@@ -27,3 +29,5 @@ def spare_persistent(params: list[torch.Tensor], patches: Patches) -> None:
         patches.set(param, "zero_stays_whole", True)
     if torch.nn.functional.linear in (zero3_linear_wrap, _linear):
         patches.set(torch.nn.functional, "linear", _linear)
+        forward = LinearFunctionForZeroStage3.forward
+        patches.set(forward, "__signature__", inspect.signature(forward))  # or torch works it out at every call

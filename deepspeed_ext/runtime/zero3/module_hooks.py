@@ -214,7 +214,7 @@ def _may_hide_backward(leaves: list[Any], params: list[Any]) -> bool:
 
 
 def _hand_to_caller(param: Any, fetcher: Fetcher) -> None:
-    """A module returns a parameter, as Megatron's layers do their bias. As in DeepSpeed, it becomes the caller's too."""
+    """A module returns a parameter, as Megatron's layers do their bias. As in DeepSpeed, the caller gets it too."""
     *callers, returning = fetcher.calls
     if not _is_fetched(param):
         return
