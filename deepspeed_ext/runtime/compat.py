@@ -59,7 +59,8 @@ OF_INSTANCES = {
     "BF16_Optimizer": "_grad_acc_hooks bf16_groups fp32_groups_gradients fp32_groups_has_gradients",
     "DeepSpeedZeroOptimizer": """
         _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
-        offload_gradient_dict check_grad_overflow use_grad_accum_attribute averaged_gradients _param_slice_mappings elastic_checkpoint""",
+        offload_gradient_dict check_grad_overflow use_grad_accum_attribute averaged_gradients
+        _param_slice_mappings elastic_checkpoint""",
     "DeepSpeedZeroOptimizer_Stage3": """
         _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients""",
