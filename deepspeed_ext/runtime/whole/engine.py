@@ -83,7 +83,7 @@ class OptimizerLayout(DeepSpeedEngine):
             checkpoint = checkpoint | {_FROZEN: None}  # they follow with the fp32 weights
         super().load_module_state_dict(checkpoint, *args, **kwargs)
 
-    def _recuts_frozen_parameters(self, saved_size: int) -> bool:
+    def _recuts_frozen_parameters(self, saved_size: int | None) -> bool:
         is_whole = isinstance(self.optimizer, WholeWrapper)
         return bool(is_whole and self.zero_optimization_partition_weights() and saved_size != self.seq_dp_world_size)
 
