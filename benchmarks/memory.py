@@ -21,7 +21,7 @@ def main() -> None:
             ctypes.CDLL(None).malloc_trim(0)
             before = memory_in_use()
             trainer = Trainer(name, kind)
-            for _ in range(2):
+            for _ in range(4):  # the schedule settles
                 trainer.step()
             ctypes.CDLL(None).malloc_trim(0)
             with peak_memory(rows[name], above=before):
