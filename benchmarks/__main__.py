@@ -29,6 +29,7 @@ NAMES = [
     "probe",
     "scaling",
     "muon",
+    "per_sample",
     "timeline",
     "latency",
 ]
@@ -41,6 +42,8 @@ def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
+    if name == "per_sample":
+        return [partial(run_ranks, module, [each] * size) for size in (1, ranks) for each in ({}, RETURN_FREED_MEMORY)]
     environments = {"memory": [RETURN_FREED_MEMORY], "probe": [{}, RETURN_FREED_MEMORY]}.get(name, [{}])
     return [partial(run_ranks, module, [environment] * ranks) for environment in environments]
 

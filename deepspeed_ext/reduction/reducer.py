@@ -10,8 +10,8 @@ parameter, and one that arrives again is reduced again.
 If backward runs other collectives among the same ranks, a rank that called a round on its own could wait for one that
 is waiting for it. Such a reducer is *paced*: it calls rounds only at points that all ranks pass in the same order.
 
-Once passes repeat, a schedule takes the place of all checks but the first and the last; see comm/schedule.py. A gradient
-that comes too late for its scheduled bucket goes with the last round.
+Once passes repeat, a schedule takes the place of all checks but the first and the last; see comm/schedule.py. A
+gradient that comes too late for its scheduled bucket goes with the last round.
 """
 
 from collections.abc import Iterator

@@ -91,13 +91,13 @@ def pace_at_communicating_modules(model: torch.nn.Module, window: Callable[[], W
 
 
 def check_ranks_start_alike(adapter: EngineAdapter, window: Window, settings: Settings) -> None:
-    rank_sync = window.comm.rank_sync
+    rank_sync, monitor = window.comm.rank_sync, settings.monitor
     facts = [
         f"ZeRO stage {adapter.zero_stage}",
         f"a bucket size of {window.comm.bucket_size}",
         f"{adapter.accumulation_steps()} accumulation steps",
-        f"sync {settings.sync}, on_nonfinite {settings.on_nonfinite}",
-        f"a record every {settings.monitor.every} updates" if settings.monitor else "no monitor",
+        f"sync {settings.sync}, on_nonfinite {settings.on_nonfinite}, optimizer_layout {settings.optimizer_layout}",
+        f"a record every {monitor.every} updates, of {monitor.samples or 0} samples" if monitor else "no monitor",
         f"{len(window.layouts)} parameters to train",
         *(f"{each.name} of shape {tuple(each.shape)}, sent as {each.comm_dtype}" for each in window.layouts),
     ]

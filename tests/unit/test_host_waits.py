@@ -1,4 +1,4 @@
-"""On an accelerator the host runs ahead: it never waits for the device in forward or backward, and twice in the step."""
+"""On an accelerator the host never waits for the device in forward or backward, and at most twice in the step."""
 
 import pytest
 import torch
