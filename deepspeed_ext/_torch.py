@@ -185,8 +185,9 @@ def default_store() -> dist.Store:
 
 def collectives_started() -> int | None:
     """On all of this process's groups. None if some backend does not count them."""
+    groups: Any = distributed_c10d._world.pg_map
     with contextlib.suppress(RuntimeError):
-        return sum(group._get_sequence_number_for_group() for group in distributed_c10d._world.pg_map)
+        return int(sum(group._get_sequence_number_for_group() for group in groups))
     return None
 
 

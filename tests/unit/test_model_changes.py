@@ -379,3 +379,10 @@ def test_torchs_clipping_that_clips_nothing_says_so_once(stage, recwarn):
     torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
     torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
     assert sum("gradient_clipping" in str(warning.message) for warning in recwarn) == (stage > 0)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+@pytest.mark.ranks(2)
+def test_an_empty_partitioned_weight_reads_as_an_empty_tensor():
+    engine = Setup(3).engine(lambda: nn.Sequential(nn.Linear(3, 0), nn.Linear(0, 3)))
+    assert deepspeed.utils.safe_get_full_fp32_param(engine.module[0].weight).shape == (0, 3)

@@ -62,6 +62,11 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
             grad.mul_(scale)
         return super()._get_fp32_grad_state_partition(param, release_swap_buffers)
 
+    def get_full_hp_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
+        if param.requires_grad and param.ds_numel == 0:
+            return torch.zeros(param.ds_shape, device=param.device)
+        return super().get_full_hp_param(param, optim_state_key)
+
     def get_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
         if param.requires_grad and param.ds_numel == 0:
             return torch.zeros(param.ds_shape, device=param.device)

@@ -19,7 +19,7 @@ class _WatchedPartition(torch.Tensor):
     __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
     data_uses = 0
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         self.data_uses += 1
         return _DATA.__get__(self)
