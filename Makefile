@@ -16,6 +16,7 @@ OLDEST := $(abspath out/deepspeed-0.20.2)
 PYTHON_SCRIPTS := scripts/gpu-check scripts/launch scripts/link-cuda
 ONE_PROCESS := tests/local tests/kernels tests/standalone
 ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
+ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
 unit = scripts/launch $(1) --module pytest -q
 
 .PHONY: demo test test-slow test-simulated test-all test-oldest lint bench fuzz soak gpu-check wheels link-cuda
