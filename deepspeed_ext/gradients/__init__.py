@@ -1,1 +1,1 @@
-"""Reads, writes, statistics, hooks and probes, written once over slots and their stores."""
+"""Reads, writes, statistics, hooks and probes, written once for all stages."""

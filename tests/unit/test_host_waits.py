@@ -56,3 +56,17 @@ def test_safe_access_waits_for_offloaded_gradients_and_reaches_the_norm(stage):
     engine.step()
     twin.step()
     twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize("most_live", [300, 600])
+def test_a_deep_look_ahead_keeps_to_max_live_parameters(most_live):
+    zero = {"stage3_max_live_parameters": most_live, "stage3_prefetch_bucket_size": 10**6}
+    engine, live = Setup(3, persist_below=0).engine(layers, zero=zero | {"stage3_max_reuse_distance": 10**6}), []
+    gatherer, of_one_layer = engine._training.fetcher.gatherer, 12 * 13
+    for layer in engine.module:
+        layer.register_forward_pre_hook(lambda *unused: live.append(gatherer.live_numel))
+        layer.weight.register_hook(lambda grad: live.append(gatherer.live_numel))
+    for number in range(5):
+        engine.backward(engine(batch(number).randn(2, 12)).sum())
+        engine.step()
+    assert most_live - of_one_layer < max(live) <= most_live + of_one_layer
