@@ -264,6 +264,7 @@ def lora_on_experts(build=lambda make: make()):
 @pytest.mark.parametrize("zero_init", [False, True])
 @pytest.mark.parametrize("zero", [{}, {"stage3_param_persistence_threshold": 0}], ids=["default", "all partitioned"])
 @pytest.mark.pairwise
+@pytest.mark.filterwarnings("error:deepspeed_ext")
 def test_lora_on_fused_experts(zero_init, zero, shared_path):
     setup, seen, expected = Setup(3, clip=1.0), [], []
     callback = StepHookCallback(lambda engine: seen.append(dict(engine.grads.items())))

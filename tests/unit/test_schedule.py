@@ -13,7 +13,7 @@ from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.comm import rank_sync
 from deepspeed_ext.comm.hosts import Hosts
 
-pytestmark = pytest.mark.pairwise
+pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
 
 
 class Deep(nn.Sequential):

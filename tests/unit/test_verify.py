@@ -118,8 +118,11 @@ def forget_to_clip(engine):
 
 def spoil_a_weight(engine):
     if rank() == 1:
-        param = engine.module.norm.gain
-        engine.register_forward_pre_hook(lambda *_: setattr(param, "data", torch.full_like(param, torch.nan)))
+
+        def spoil(*unused):
+            engine.module.norm.gain.data.fill_(torch.nan)  # which the engine cannot see
+
+        engine.register_forward_pre_hook(spoil)
 
 
 @pytest.mark.ranks(2)

@@ -15,6 +15,7 @@ from deepspeed.runtime.zero.partition_parameters import register_external_parame
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from deepspeed.utils import z3_leaf_module
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number
 from ...gradients.outputs import leaves_of
@@ -23,6 +24,7 @@ from .fetcher import Call, Fetcher, Unit
 from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
 
+_parametrized = WeakIdKeyDictionary()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _USE_THEIR_INPUT_ONCE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.GELU, nn.ReLU, nn.SiLU)
 
@@ -52,6 +54,16 @@ class _WatchedParameters(ZeROOrderedDict):
         if not torch.compiler.is_compiling():
             self.on_read(key, param)
         return param
+
+    def __delitem__(self, key: str) -> None:
+        if (param := dict.get(self, key)) is not None:
+            _parametrized[param] = None
+        super().__delitem__(key)
+
+
+def was_parametrized(param: torch.Tensor) -> bool:
+    """torch takes such a weight out of its module and sets it to itself, which counts as a write."""
+    return param in _parametrized
 
 
 def _is_fetched(param: Any) -> bool:
