@@ -238,8 +238,8 @@ class Twin:
                 self.step()
         return self
 
-    def assert_grads(self, grads):
-        assert_close(dict(grads), self.grads(), self.setup.precision)
+    def assert_grads(self, grads, slack=1):
+        assert_close(dict(grads), self.grads(), self.setup.precision, slack)
 
     def assert_weights(self, engine):
         expected = {name: param.detach() for name, param in self.params.items()}
@@ -297,13 +297,13 @@ def assert_trained_to(engine, expected, start, precision):
         assert_close(*({name: end[name] - start[name] for name in end} for end in (masters, expected)), precision)
 
 
-def assert_close(actual, expected, precision="fp32"):
+def assert_close(actual, expected, precision="fp32", slack=1):
     """Relative to each tensor's largest element, with a floor for tensors that are all rounding noise."""
     assert list(actual) == list(expected)
     overall = max((tensor.abs().max().item() for tensor in expected.values() if tensor.numel()), default=0)
     for name, tensor in expected.items():
         largest = max(tensor.abs().max().item() if tensor.numel() else 0, 0.05 * overall)
-        tolerance = TOLERANCE[precision] * largest
+        tolerance = slack * TOLERANCE[precision] * largest
         torch.testing.assert_close(actual[name], tensor, rtol=0, atol=tolerance, msg=lambda m, n=name: f"{n}: {m}")
 
 

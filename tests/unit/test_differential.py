@@ -175,7 +175,9 @@ class Draw:
                 engine.backward(engine(batch(0)))
                 twin.backward(0)
             if chance(0.4):
-                twin.assert_grads(engine.grads.items())
+                # After an update a weight may round the other way to 16 bits, and these sums can nearly cancel.
+                has_drifted = self.setup.precision != "fp32" and engine.global_steps > 0
+                twin.assert_grads(engine.grads.items(), slack=1 + has_drifted)
             if self.move_at_any_moment(rng, chance):
                 return
             engine.step()
