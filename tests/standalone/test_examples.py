@@ -14,6 +14,7 @@ def numbers_after(text, output):
     return [float(number) for number in re.findall(rf"{text} (\d[\d.e+-]*\d)", output)]
 
 
+@pytest.mark.timeout(600)
 def test_demo(tmp_path):
     output = run_example("demo.py", f"--records={tmp_path / 'grads.jsonl'}")
     first, *_, last = numbers_after("loss", output)
