@@ -103,7 +103,7 @@ class Accumulation:
             if self._steps == 1 and self._held_back and window.backwards >= (steps := adapter.accumulation_steps()):
                 warn(
                     f"step() did not update after {window.backwards} backward passes: with "
-                    f"gradient_accumulation_steps={steps}, every {steps}th call of step() does. Call it after each."
+                    f"gradient_accumulation_steps={steps}, one call of step() in {steps} does. Call it after each."
                 )
 
     def zero_grad(self) -> None:
