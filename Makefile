@@ -30,13 +30,12 @@ demo: $(READY)
 test: $(READY)
 	python -m pytest -q -rs -m "not slow" $(ONE_PROCESS)
 	$(call unit,2) -m "not slow" tests/unit
-	$(call unit,3) -m "not slow" tests/unit
 
 test-slow: $(READY)
 	python -m pytest -q -rs -m slow $(ONE_PROCESS)
 	$(call unit,1) tests/unit
 	$(call unit,2) -m slow tests/unit
-	$(call unit,3) -m slow tests/unit
+	$(call unit,3) tests/unit
 	$(call unit,4) tests/unit
 
 # The code path of GPUs and NCCL, on the simulated device.

@@ -22,7 +22,7 @@ from pairwise import pairwise
 from deepspeed_ext.runtime.launch import prepare_environment
 
 TORCH_LINEAR = torch.nn.functional.linear
-QUICK_RANK_COUNTS = (2, 3)  # the launches of `make test`
+QUICK_RANKS = 2  # of `make test`
 
 
 def pytest_configure(config):
@@ -48,12 +48,11 @@ def rank_counts(item):
 
 
 def quick_cases(items):
-    """Of the items of one test function, those that `make test` runs, each with its number of ranks."""
-    items = [item for item in items if not item.get_closest_marker("slow")]
-    cases = [(item, size) for size in QUICK_RANK_COUNTS for item in items if size in rank_counts(item)]
+    """Of the items of one test function, those that `make test` runs."""
+    items = [item for item in items if not item.get_closest_marker("slow") and QUICK_RANKS in rank_counts(item)]
     if any(item.get_closest_marker("pairwise") for item in items):
-        return [cases[position] for position in pairwise([parameters(item) | {"ranks": n} for item, n in cases])]
-    return [(item, size) for item, size in cases if size == 2 or item.get_closest_marker("ranks")]
+        return [items[position] for position in pairwise([parameters(item) | {"ranks": QUICK_RANKS} for item in items])]
+    return items
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
@@ -63,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         by_function[item.nodeid.partition("[")[0]].append(item)
     for of_function in by_function.values():
-        for item in set(of_function) - {item for item, ranks in quick_cases(of_function) if ranks == size}:
+        for item in set(of_function) - set(quick_cases(of_function)):
             item.add_marker("slow")
     fits = [size in rank_counts(item) for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])

@@ -16,10 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from deepspeed_ext.errors import RankMismatchError
 
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 24))
-SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.slow] if seed % 2 and os.environ.get("WORLD_SIZE") != "2" else [])
-    for seed in range(FIRST_SEED, FIRST_SEED + DRAWS)
-]
+SEEDS = range(FIRST_SEED, FIRST_SEED + DRAWS)
 pytestmark = [
     pytest.mark.ranks(1, 2, 3, 4),
     pytest.mark.filterwarnings(
