@@ -1,0 +1,78 @@
+"""Runs the docs' examples as a reader would: each page's in order, after the program in docs/getting-started.md."""
+
+import json
+
+import pytest
+import torch
+from documents import PAGES, ROOT, blocks
+from harness import DEVICE
+
+import deepspeed_ext
+from deepspeed_ext.runtime.adapter import live_engines
+
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
+
+START = ROOT / "docs" / "getting-started.md"
+FOR_FRAMEWORKS = {"hugging-face.md", "lightning.md"}  # their examples are parts of the reader's own script
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and page != START and page.name not in FOR_FRAMEWORKS]
+CONFIGS = [block for page in PAGES if page.name not in FOR_FRAMEWORKS for block in blocks(page, "json")]
+
+
+def run(page, names):
+    for block in blocks(page, "python"):
+        exec(compile("\n" * block.line + block.code, page, "exec"), names)  # tracebacks show the page's own lines
+
+
+@pytest.fixture
+def names(shared_path, monkeypatch):
+    """What the program has defined when it ends."""
+    monkeypatch.chdir(shared_path)
+    earlier, names = list(live_engines()), {"__name__": "__main__"}
+    run(START, names)
+    yield names
+    deepspeed_ext.unpatch()
+    for adapter in reversed([adapter for adapter in live_engines() if adapter not in earlier]):
+        adapter.engine.destroy()
+
+
+def start_over(names):
+    """For an example that calls `initialize` on a model and an optimizer of the reader's."""
+    names["engine"].destroy()
+    names["model"] = names["make_model"]()
+    names["optimizer"] = torch.optim.AdamW(names["model"].parameters())
+
+
+def assert_trains(engine, batch):
+    updates, before = engine.global_steps, deepspeed_ext.full_param(engine.module.lm_head.weight).detach().clone()
+    for _ in range(engine.gradient_accumulation_steps()):
+        engine.backward(engine(**batch).loss)
+        assert engine.grads.global_norm() > 0
+        engine.step()
+    assert engine.global_steps == updates + 1
+    assert not torch.equal(deepspeed_ext.full_param(engine.module.lm_head.weight), before)
+
+
+def test_the_program_learns_with_partitioned_weights(names):
+    assert names["engine"].global_steps == 5 and names["loss"] < 3.9  # chance is log(64) = 4.16
+    assert names["model"].lm_head.weight.shape == (0,)
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.stem)
+def test_examples_run_and_training_goes_on(page, names):
+    if page.name == "simulated-device.md" and DEVICE.type != "sim":
+        pytest.skip("this page's example needs the simulated device")
+    if "initialize(model=model, optimizer=optimizer" in blocks(page, "python")[0].code:
+        start_over(names)
+    run(page, names)
+    assert_trains(names["engine"], names["batch"])
+
+
+@pytest.mark.parametrize("block", CONFIGS, ids=lambda block: f"{block.page.stem}:{block.line}")
+def test_configs_train(block, names, shared_path):
+    config = names["config"] | json.loads(block.code)
+    for offload in config["zero_optimization"].values():
+        if isinstance(offload, dict) and "nvme_path" in offload:
+            offload["nvme_path"] = str(shared_path)
+    start_over(names)
+    engine, *_ = deepspeed_ext.initialize(model=names["model"], optimizer=names["optimizer"], config=config)
+    assert_trains(engine, names["batch"])
