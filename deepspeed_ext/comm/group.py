@@ -1,9 +1,10 @@
 """The collectives on one process group: plain sends on gloo, the backend's own elsewhere."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from .world import one_per_world
 
 Wait = Callable[[], None]
 P = ParamSpec("P")
+Start = Callable[Concatenate["CommGroup", P], Wait]
 
 
 def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
@@ -23,16 +25,59 @@ def _all_gather(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
-def _collective(start: Callable[Concatenate["CommGroup", P], Wait]) -> Callable[Concatenate["CommGroup", P], Wait]:
-    @functools.wraps(start)
-    def counting(group: "CommGroup", /, *args: P.args, **kwargs: P.kwargs) -> Wait:
-        if group.size == 1:
-            return _waiter([])
-        wait = start(group, *args, **kwargs)
-        group.count_collective()
-        return wait
+class Message(NamedTuple):
+    """A collective, by torch's name for it. `size` is the bytes that this rank puts in."""
 
-    return counting
+    op: str
+    size: int
+
+
+class CollectiveLog(Protocol):
+    def is_on(self) -> bool: ...
+    def wants(self, message: Message) -> bool: ...
+    def run(self, message: Message, caller: str, collective: Callable[[], None]) -> None:
+        """`collective` starts it and waits, because the time until a later wait would say nothing of the link."""
+
+
+def _collective(describe: Callable[..., Message]) -> Callable[[Start[P]], Start[P]]:
+    """`describe` gets the same arguments."""
+
+    def decorate(start: Start[P]) -> Start[P]:
+        @functools.wraps(start)
+        def counting(group: "CommGroup", /, *args: P.args, **kwargs: P.kwargs) -> Wait:
+            if group.size == 1:
+                return _waiter([])
+            if (log := group.log) and log.is_on() and log.wants(message := describe(group, *args, **kwargs)):
+                log.run(message, _caller(), lambda: start(group, *args, **kwargs)())
+                wait = _waiter([])
+            else:
+                wait = start(group, *args, **kwargs)
+            group.count_collective()
+            return wait
+
+        return counting
+
+    return decorate
+
+
+def _caller() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"
+
+
+def _reduction(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, scratch: object) -> Message:
+    if runs is None:
+        return Message("reduce_scatter_tensor", flat.nbytes)
+    spread = "reduce_scatter" if group.uses_sends(flat) else "all_reduce"
+    return Message(spread if len(runs) > 1 else "reduce", flat.nbytes)
+
+
+def _gathering(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, only_to: object = None) -> Message:
+    if runs is None:
+        return Message("all_gather_into_tensor", flat.nbytes // group.size)
+    return Message("broadcast", flat.nbytes)
 
 
 class Run(NamedTuple):
@@ -48,6 +93,8 @@ class CommGroup:
 
     They work in place on a flat tensor. Where `runs` is None, that is `size` equal rows and rank r owns row r.
     """
+
+    log: ClassVar[CollectiveLog | None] = None
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = None if group is None else weakref.ref(group)
@@ -76,7 +123,7 @@ class CommGroup:
         """Also for one that DeepSpeed has started on our behalf."""
         self.started += 1
 
-    @_collective
+    @_collective(_reduction)
     def reduce(self, flat: torch.Tensor, runs: Sequence[Run] | None, scratch: Callable[[int], torch.Tensor]) -> Wait:
         """Start summing each run into its owner's copy. `scratch(numel)` lends memory until the wait."""
         if self.uses_sends(flat):
@@ -87,7 +134,7 @@ class CommGroup:
             return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
         return self._on_backend(dist.reduce(flat, self.ranks[runs[0].owner], group=self.group, async_op=True))
 
-    @_collective
+    @_collective(_gathering)
     def all_gather(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
         """Start copying each run from its owner to the others, or at least to rank `only_to` of the group."""
         if self.uses_sends(flat):
@@ -98,7 +145,7 @@ class CommGroup:
             *[dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
 
-    @_collective
+    @_collective(lambda group, flat: Message("all_reduce", flat.nbytes))
     def all_reduce(self, flat: torch.Tensor) -> Wait:
         return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
 
@@ -137,7 +184,7 @@ class CommGroup:
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
-    @_collective
+    @_collective(lambda group, send, receive: Message("all_to_all", sum(part.nbytes for part in send)))
     def _exchange(self, send: list[torch.Tensor], receive: list[torch.Tensor]) -> Wait:
         if send[0].is_cpu:  # as offloaded tensors are, beside any backend
             hosts, tag = self.hosts, self.hosts.next_tag()

@@ -20,6 +20,7 @@ from ..log import announce
 from ..ops.kernels import kernels_for
 from ..patching import Patches
 from ..settings import Settings
+from . import comms_logger
 from .adapter import EngineAdapter
 
 # On a CPU the reducer keeps its buffers, and DeepSpeed's default bucket would make them as large as most models.
@@ -35,6 +36,7 @@ def make_context(
     every_group = list(filter(None, [*groups, model_parallel_group(adapter)]))
     others = [engine.data_parallel_group, *(engine.expert_parallel_group or {}).values()]
     inherit_world_timeout([*(group.group for group in every_group), *others])
+    comms_logger.connect()
     wanted = settings.kernels
     if wanted is None and any(param.dtype == torch.float64 for param in params):
         wanted = "torch"
