@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from ..comm.context import CommContext
 from ..reduction.layout import ShardLayout
 from ..reduction.reduced_grads import Stores
+from .statistics import measure
 
 
 class InGrad(enum.Enum):
@@ -44,6 +46,11 @@ class Storage(Stores):
 
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
         return layout.param.data.reshape(-1)[layout.start : layout.stop]
+
+    def measure_weights(self, layouts: Sequence[ShardLayout | None], comm: CommContext) -> torch.Tensor:
+        """A row for each, with the sum of squares of this rank's part. It is 0 for None."""
+        nothing = torch.empty(0, device=comm.device)
+        return measure([self.own_weights(layout) if layout else nothing for layout in layouts], comm, detailed=False)
 
     def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

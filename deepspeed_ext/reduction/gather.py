@@ -39,6 +39,13 @@ def start_gather(
         kernels.flatten(parts, bucket.group.own_row(flat), 1, scale, None)
     else:
         kernels.transfer(parts, bucket.own_parts(flat), scale, False, None)
+    return gather_rest(bucket, flat, kernels, only_to)
+
+
+def gather_rest(
+    bucket: Bucket, flat: torch.Tensor, kernels: Kernels, only_to: int | None = None
+) -> Callable[..., list[torch.Tensor]]:
+    """As `start_gather`, for a `flat` that holds this rank's parts already."""
     wait = bucket.group.all_gather(flat, bucket.runs, only_to)
 
     def finish(wholes: list[torch.Tensor] | None = None) -> list[torch.Tensor]:

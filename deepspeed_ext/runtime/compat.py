@@ -35,6 +35,9 @@ OF_MODULES_AND_CLASSES = {
         _build_compact_grad_partition_buffer _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
         has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
+        _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
+        _get_fp32_opt_state_partition _rigid_load_state_dict _reassign_or_swap_out_partitioned_parameters
+        _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
         _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group _combined_grad_scale
         _grad_accumulation_dtype _get_fp32_grad_state_partition _unflatten_partitioned_parameters _update_scale
         has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param get_full_hp_param
@@ -73,12 +76,17 @@ IN_SOURCE = {
     "runtime.zero.partition_parameters": """
         _external_params ds_id ds_numel ds_persist ds_process_group ds_secondary_tensor ds_shape ds_status ds_tensor
         ds_zero_param_process_group ds_""",
+    "runtime.swap_tensor.optimizer_utils": "swap_params_info unswapped_gradients release_memory purge_state",
+    "runtime.swap_tensor.partitioned_param_swapper": "available_swap_in_buffers remove_partition_and_release_buffers",
     "runtime.zero.parameter_offload": "ds_param_alias",
     "runtime.zero.stage3": "ds_grad_is_ready",
     "runtime.utils": "_backward_hook_managers preprocess_once_fn preprocess_per_tensor_fn",
     "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
 }
-SINCE = {"0.20.3": {"runtime.engine": "_replicated_kv_reducers"}}
+SINCE = {
+    "0.20.2": {"runtime.zero.stage3": "_move_state_to_backup_optimizer"},
+    "0.20.3": {"runtime.engine": "_replicated_kv_reducers"},
+}
 
 
 def check_deepspeed() -> None:

@@ -13,6 +13,7 @@ from .stages.bf16 import Bf16Stage
 from .stages.stage0 import FusedStage0, UnfusedStage0
 from .stages.stage1_2 import Stage1And2
 from .stages.stage3 import Stage3
+from .zero3.disk import is_on_disk, partition_of
 
 
 class Part(NamedTuple):
@@ -74,6 +75,17 @@ def take_over(part: Part, written: torch.Tensor) -> None:
     master = part.master.detach() if is_strided else part.of(part.master)
     written = written.to(master.device).view(master.shape)
     master.copy_(torch.where(master.to(written.dtype) == written, master, written))
+
+
+def take_over_partitions(stage: Stage, params: list[Any]) -> None:
+    """On stage 3. It goes by sub-groups, because one on NVMe is read and written as a whole."""
+    parts, written = parts_of(stage) if params else {}, set(params)
+    for group, members in enumerate(stage.optimizer.fp16_groups if parts else ()):
+        if members := [param for param in members if param in written]:
+            with stage.optimizer.state_in_memory(group):
+                for param in members:
+                    part = parts[param]
+                    take_over(part, partition_of(param)[: part.stop - part.start])
 
 
 @torch.no_grad()
@@ -139,5 +151,5 @@ def _restore(optimizer: Any, param: Any, part: Part, saved: dict[str, torch.Tens
             part.of(tensor).copy_(saved[key])
         elif key in ("momentum_buffer", "exp_avg", "exp_avg_sq"):  # new in this step, and weight decay has entered it
             part.of(tensor).zero_()
-    if hasattr(param, "ds_tensor"):  # DeepSpeed's CPU Adam may have written it already
+    if hasattr(param, "ds_tensor") and not is_on_disk(param):  # DeepSpeed's CPU Adam may have written it already
         param.ds_tensor.data[: part.stop - part.start].copy_(saved[""])

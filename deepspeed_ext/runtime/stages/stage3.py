@@ -1,5 +1,6 @@
 """Stage 3: each parameter is cut into a chunk per rank."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...comm.group import CommGroup
 from ...errors import ArgumentError
 from ...patching import Patches
 from ...reduction.layout import ShardLayout
+from ..zero3.disk import partition_of
 from .partitioned import PartitionedOptimizer, PartitionedStage
 
 
@@ -26,6 +28,10 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
         """The last window's gradients are about to be overwritten."""
         self._clipped_in_place.clear()
         self._deferred_grad_scale.clear()
+
+    def state_in_memory(self, sub_group_id: int, write: bool = True) -> contextlib.AbstractContextManager[None]:
+        """A block in which the sub-group's master weights and state can be read and written."""
+        return contextlib.nullcontext()
 
     def _get_norm_groups(self) -> list[torch.Tensor]:
         norm = self._measured_norm()
@@ -111,12 +117,12 @@ class Stage3(PartitionedStage):
         """Looked up for each window, because `offload_states` moves the buffers."""
         if self.stores:
             return
-        optimizer, partitions = self.optimizer, self._partitions()
+        optimizer, partitions = self.optimizer, self.partitions()
         optimizer.forget_clipping()
         for layout in self.layouts:
             param: Any = layout.param
-            if optimizer.offload_optimizer:
-                group, offset, numel = optimizer.grad_position[optimizer.get_param_id(param)]
+            group, offset, numel = optimizer.grad_position[optimizer.get_param_id(param)]
+            if self._has_store_in_master(group):
                 self.stores[layout] = optimizer.fp32_partitioned_groups_flat[group].grad[offset : offset + numel]
             else:
                 self.stores[layout] = partitions[param.ds_id]
@@ -126,7 +132,7 @@ class Stage3(PartitionedStage):
 
     def publish(self) -> None:
         if not self.optimizer.offload_optimizer:
-            partitions = self._partitions()
+            partitions = self.partitions()
             for group, params in enumerate(self.optimizer.fp16_groups):
                 self.optimizer.averaged_gradients[group] = [partitions[param.ds_id] for param in params]
 
@@ -134,8 +140,11 @@ class Stage3(PartitionedStage):
         self.stores.clear()
 
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
-        partition, numel = layout.param.ds_tensor, layout.stop - layout.start  # type: ignore[attr-defined]
+        partition, numel = partition_of(layout.param), layout.stop - layout.start
         return partition if numel == layout.chunk else partition[:numel]  # DeepSpeed 0.20.2 does not zero the padding
 
-    def _partitions(self) -> dict[int, torch.Tensor]:
+    def partitions(self) -> dict[int, torch.Tensor]:
         return self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+
+    def _has_store_in_master(self, sub_group_id: int) -> bool:
+        return bool(self.optimizer.offload_optimizer)

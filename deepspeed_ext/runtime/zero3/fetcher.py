@@ -16,8 +16,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -30,36 +29,11 @@ from ...gradients.window import Window
 from ...patching import replaced
 from ...reduction.bucket import Bucket
 from ...reduction.reducer import set_bits
+from .calls import Call, Unit
 from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
 from .params import AVAILABLE, is_gathered_by_user
 from .trace import Limits, Trace, Use
-
-
-class Unit(NamedTuple):
-    """A module, and the parameters that are gathered for it."""
-
-    module: torch.nn.Module
-    label: str
-    params: list[Any]
-    is_root: bool
-    forward: Op
-    backward: Op
-
-    @classmethod
-    def of(cls, module: torch.nn.Module, label: str, params: list[Any], is_root: bool) -> "Unit":
-        return cls(module, label, params, is_root, Op(Kind.RUN, label), Op(Kind.RUN_BACKWARD, label))
-
-
-@dataclass(eq=False)
-class Call:
-    """One forward of a unit. `params` also gains those of other modules that it reaches for."""
-
-    unit: Unit
-    params: list[Any]
-    start: int
-    end: int = 0
-    handling: BaseException | None = None  # the exception, if the call began inside an `except` block
 
 
 class Fetcher:
@@ -282,6 +256,7 @@ class Fetcher:
         wanted = itertools.chain(params, self._trace.to_prefetch(limits, limits.live - gatherer.live_numel))
         if missing := {param.ds_id: param for param in wanted if gatherer.is_missing(param)}:
             self._gather(list(missing.values()))
+        gatherer.read_ahead(self._trace.upcoming())
         gatherer.await_arrival(params)
 
     def _gather(self, params: list[Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from ..._torch import version_of
 from ...patching import Patches
+from .disk import is_on_disk
 
 _DATA: Any = torch.Tensor.data
 
@@ -34,7 +35,8 @@ class FrozenPartitions:
     """Owns the count of writes that each partition had when its parameter was last brought up to date."""
 
     def __init__(self, persistent: list[Any], patches: Patches) -> None:
-        self.params = [param for param in persistent if param.ds_numel and not param.requires_grad]
+        frozen = [param for param in persistent if param.ds_numel and not param.requires_grad]
+        self.params = [param for param in frozen if not is_on_disk(param)]  # the others cannot be written in place
         for param in self.params:
             patches.set(param.ds_tensor, "__class__", _WatchedPartition)
         self._writes = self._count()

@@ -1,5 +1,6 @@
 """Makes ZeRO-3 parameters whole in batches, and partitions them again."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,9 @@ from ..._torch import outside_func_transforms
 from ...comm.context import CommContext
 from ...comm.group import CommGroup, Wait
 from ...reduction.bucket import Bucket
-from ...reduction.gather import gather_buckets, start_gather
+from ...reduction.gather import gather_buckets, gather_rest, start_gather
 from ...reduction.layout import ShardLayout
+from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
 
 
@@ -43,6 +45,7 @@ class ParamGatherer:
         self._arrivals: dict[int, Wait] = {}
         self._layouts = {param.ds_id: _layout_of(param) for param in params if _is_plain(param)}
         self._plan = functools.lru_cache(maxsize=2048)(self._make_plan)
+        self._reads = disk.ReadAhead() if any(map(disk.is_on_disk, params)) else None
 
     def is_missing(self, param: Any) -> bool:
         return param.ds_status is NOT_AVAILABLE and param.ds_id not in self._arrivals
@@ -64,8 +67,14 @@ class ParamGatherer:
                 self.start(bucket)
             for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
                 if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
-                    self._expect(batch, batch[0].all_gather_coalesced(batch).wait)
+                    self._expect(batch, _gather_as_deepspeed(batch))
                     CommGroup.of(batch[0].ds_process_group).count_collective()
+
+    def read_ahead(self, params: Iterable[Any]) -> None:
+        """Start reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""
+        if self._reads is not None:
+            with _plain_tensors():
+                self._reads.start(filter(self.is_missing, params))
 
     def gathers_in_buckets(self, params: list[Any]) -> bool:
         """Whether `request` would come down to `start` for each bucket of `plan`."""
@@ -89,6 +98,9 @@ class ParamGatherer:
     def await_all(self) -> None:
         while self._arrivals:
             next(iter(self._arrivals.values()))()
+        if self._reads is not None:
+            with _plain_tensors():
+                self._reads.drop()
 
     def evict(self, param: Any) -> None:
         self.await_arrival([param])
@@ -149,12 +161,22 @@ class ParamGatherer:
         return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
 
     def _send(self, bucket: Bucket, flat: torch.Tensor) -> Callable[..., list[torch.Tensor]]:
-        return start_gather(bucket, [param.ds_tensor for param in _params_of(bucket)], flat, self._kernels)
+        params = _params_of(bucket)
+        if self._reads is None or not any(map(disk.is_on_disk, params)):
+            return start_gather(bucket, [param.ds_tensor for param in params], flat, self._kernels)
+        unread = collections.deque(filter(disk.is_on_disk, params))
+        for param, own in zip(params, bucket.own_parts(flat), strict=True):
+            if disk.is_on_disk(param):
+                self._reads.start(unread)
+                disk.read_into(unread.popleft(), own)
+            else:
+                own.copy_(param.ds_tensor[: own.numel()], non_blocking=True)
+        return gather_rest(bucket, flat, self._kernels)
 
     def _has_only_partition(self, param: Any) -> bool:
         """With one rank the partition is the whole, and needs no copy unless it is offloaded."""
         partition = param.ds_tensor
-        is_whole = partition.numel() == param.ds_numel and partition.dtype == param.dtype
+        is_whole = partition.numel() == param.ds_numel and partition.dtype == param.dtype and not disk.is_on_disk(param)
         return bool(
             is_whole and partition.device == self._comm.device and CommGroup.of(param.ds_process_group).size == 1
         )
@@ -183,13 +205,19 @@ class ParamGatherer:
                 param.data, param.ds_status = whole, AVAILABLE
 
 
+def _gather_as_deepspeed(params: list[Any]) -> Wait:
+    with disk.in_memory(params):
+        return params[0].all_gather_coalesced(params).wait
+
+
 def _is_its_partition(param: Any) -> bool:
     return bool(param.data_ptr() == param.ds_tensor.data_ptr())
 
 
 def _is_plain(param: Any) -> bool:
     """The others keep DeepSpeed's gather: those with secondary partitions, or a narrower dtype in transit."""
-    is_float = param.ds_tensor.dtype == param.dtype and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    dtype = param.nvme_swapper.dtype if disk.is_on_disk(param) else param.ds_tensor.dtype
+    is_float = dtype == param.dtype and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
     return param.ds_numel > 0 and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
 
 

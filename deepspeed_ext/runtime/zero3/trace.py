@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...comm.ops import Op
 
 _LONGEST = 1 << 17  # a program that only ever calls submodules never restarts the trace
+_UPCOMING = 32
 
 
 class Limits(NamedTuple):
@@ -64,6 +65,12 @@ class Trace:
                 return
             self._prefetched_to += 1
             yield from self._uses[self._prefetched_to - 1].params
+
+    def upcoming(self) -> Iterator[Any]:
+        """The parameters of the next few uses that the prefetching has not got to."""
+        if self.on_track:
+            for use in self._uses[self._prefetched_to : self._prefetched_to + _UPCOMING]:
+                yield from use.params
 
     def is_needed_soon(self, param: Any, within: int) -> bool:
         """Within `within` elements of other parameters, or sooner than the prefetching has got to."""

@@ -1,0 +1,154 @@
+"""Stage 3 with optimizer state or weights on NVMe.
+
+Note [Gradients under NVMe offload]
+DeepSpeed accumulates this rank's partition of the gradients in host memory, writes a copy in fp32 to disk at the end of
+backward, and reads that back in the step. Our stores are the first of these, and the step fills its swap buffer from
+them. So the gradients take no more memory than in DeepSpeed, and never go to disk.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, LOSS_SCALER, OPTIMIZER_STATE_DICT
+
+from ...comm.context import CommContext
+from ...errors import ArgumentError
+from ...gradients.statistics import measure
+from ...patching import replaced
+from ...reduction.layout import ShardLayout
+from ..zero3 import disk
+from .stage3 import Stage3, Stage3Optimizer
+
+
+class NvmeOptimizer(Stage3Optimizer):
+    def grads_of(self, sub_group_id: int) -> list[torch.Tensor]:
+        partitions = self._stage.partitions()
+        return [partitions[param.ds_id] for param in self.fp16_groups[sub_group_id]]
+
+    @contextlib.contextmanager
+    def state_in_memory(self, sub_group_id: int, write: bool = True) -> Iterator[None]:
+        """Outside a step nothing may stay in flight, because the next call may be for any sub-group."""
+        if not self._swappable_optimizer_subgroup(sub_group_id):
+            yield
+            return
+        swapper, master = self.optimizer_swapper, self.fp32_partitioned_groups_flat[sub_group_id]
+        with torch.inference_mode(False):
+            swapper.swap_in_optimizer_state(parameter=master, async_parameter=None)
+        try:
+            with replaced(self, _swappable_optimizer_subgroup=lambda _: False):
+                yield
+        finally:
+            if write or not hasattr(swapper, "release_swap_buffers"):  # the pipelined one of DeepSpeed 0.19.6
+                swapper.swap_out_optimizer_state(parameter=master, async_swap=False)
+            else:
+                swapper.release_swap_buffers(parameter=master)
+            self._swap_info(sub_group_id).release_memory()
+
+    def _swap_info(self, sub_group_id: int) -> Any:
+        return self.optimizer_swapper.swap_params_info[self.fp32_partitioned_groups_flat[sub_group_id].ds_id]
+
+    # The step
+
+    def _update(self, closure: Any) -> Any:
+        """See Note [Gradients under NVMe offload]."""
+        with contextlib.ExitStack() as undo:
+            for group in filter(self._swappable_optimizer_subgroup, range(len(self.fp16_groups))):
+                grads = self.grads_of(group)[0].as_strided((self.fp16_partitioned_groups_flat_numel[group],), (1,))
+                self._swap_info(group).unswapped_gradients = {0: grads}
+                undo.callback(self._swap_info(group).release_unswapped_gradients)
+            return super()._update(closure)
+
+    def _release_sub_group(self, sub_group_id: int, timer_names: Any) -> None:
+        super()._release_sub_group(sub_group_id, timer_names)
+        if self._swappable_optimizer_subgroup(sub_group_id):
+            # The pipelined swapper would keep all new state in memory until the next step.
+            self._swap_info(sub_group_id).release_memory()
+
+    def _partitioned_params_swap_out(self, sub_group_id: int, *args: Any, **kwargs: Any) -> None:
+        for param in filter(disk.is_on_disk, self.fp16_groups[sub_group_id]):
+            disk.release(param)  # or DeepSpeed would update only the buffer
+        super()._partitioned_params_swap_out(sub_group_id, *args, **kwargs)
+
+    # The `safe_*` functions
+
+    def _get_fp32_grad_state_partition(self, param: Any, release_swap_buffers: bool) -> Any:
+        if not self._swappable_optimizer_subgroup(group := self._sub_group_of(param)):
+            return super()._get_fp32_grad_state_partition(param, release_swap_buffers)
+        self._window.reducer.reduced.hand_out()
+        return self._stage.partitions()[param.ds_id], group
+
+    def _writeback_swap_state(self, *args: Any, **kwargs: Any) -> None:
+        """It follows a write to a gradient, for which nothing was swapped in."""
+
+    def set_local_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        with disk.in_memory([param]):  # DeepSpeed compares the sizes
+            super().set_local_grad_for_param(value, param)
+
+    def update_fp32_grad_for_param_vectorized(self, update_func: Callable[..., Any], param_list: list[Any]) -> None:
+        for param in param_list:
+            if param.requires_grad:
+                self.set_fp32_grad_for_param(update_func(self.get_fp32_grad_for_param(param), param), param)
+
+    def _get_fp32_opt_state_partition(
+        self, param: Any, release_swap_buffers: bool, optim_state_key: str | None = None
+    ) -> Any:
+        is_swapped = self._swappable_optimizer_subgroup(group := self._sub_group_of(param))
+        with self.state_in_memory(group, write=False):
+            part, _ = super()._get_fp32_opt_state_partition(param, release_swap_buffers, optim_state_key)
+            return part.detach().clone() if is_swapped else part, group  # the buffer is about to hold another's
+
+    def set_local_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
+        if param.requires_grad:
+            with self.state_in_memory(self._sub_group_of(param)), disk.in_memory([param]):
+                super().set_local_hp_param(value, param, optim_state_key)
+
+    def _sub_group_of(self, param: Any) -> int:
+        return int(self.grad_position[self.get_param_id(param)][0])
+
+    # Checkpoints
+
+    def _rigid_load_state_dict(
+        self, state_dict: dict[str, Any], load_optimizer_states: bool = True, load_from_fp32_weights: bool = True
+    ) -> None:
+        """A sub-group at a time. DeepSpeed's own fails where one lies on disk."""
+        saved = state_dict[FP32_FLAT_GROUPS]
+        if (sizes := [each.numel() for each in saved]) != self.fp16_partitioned_groups_flat_numel:
+            raise ArgumentError(
+                f"The checkpoint has sub-groups of {sizes} elements on this rank, and this engine of "
+                f'{self.fp16_partitioned_groups_flat_numel}. Load it with the same model and "sub_group_size".'
+            )
+        if load_optimizer_states:
+            self._load_optimizer_state(state_dict)
+        for group, master in enumerate(self.fp32_partitioned_groups_flat):
+            state = self.optimizer.state.pop(master, {})  # or the swapper would read its own files into it
+            with self.state_in_memory(group):
+                self.optimizer.state.update({master: state} if state else {})
+                master.data.copy_(saved[group].data)
+                self._reassign_or_swap_out_partitioned_parameters(group)
+
+    def _load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
+        self._set_fp32_optimizer_param_groups()
+        try:
+            self.optimizer.load_state_dict(state_dict[OPTIMIZER_STATE_DICT])
+        finally:
+            self._clear_fp32_optimizer_param_groups()
+        self.loss_scaler = state_dict[LOSS_SCALER]
+        self.dynamic_loss_scale, self.overflow = state_dict["dynamic_loss_scale"], state_dict["overflow"]
+        getattr(self, "_move_state_to_backup_optimizer", lambda: None)()
+        if self.swap_optimizer:
+            self.optimizer_swapper.purge_state()
+
+
+class NvmeStage(Stage3):
+    optimizer_class = NvmeOptimizer
+
+    def measure_weights(self, layouts: Sequence[ShardLayout | None], comm: CommContext) -> torch.Tensor:
+        """One at a time, because together they may not fit in memory."""
+        nothing = torch.empty(0, device=comm.device)
+        return torch.cat([measure([self.own_weights(each) if each else nothing], comm, False) for each in layouts])
+
+    def _has_store_in_master(self, sub_group_id: int) -> bool:
+        is_swapped = self.optimizer._swappable_optimizer_subgroup(sub_group_id)
+        return super()._has_store_in_master(sub_group_id) and not is_swapped
