@@ -36,7 +36,7 @@ class OutsideTools:
         patches.add_hook(register_optimizer_step_pre_hook(before_step))
         if adapter.zero_stage:
             _watchers.add(self)
-            patches.on_undo(lambda: _watchers.discard(this()))  # type: ignore[arg-type]
+            patches.on_undo(lambda: _watchers.discard(self))  # not `this`, which the garbage collector clears first
             patches.set(*CLIPPING, functools.partial(_clip))
 
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

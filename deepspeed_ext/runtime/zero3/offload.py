@@ -1,5 +1,6 @@
 """DeepSpeed's manager of ZeRO-3 parameters, with our fetcher behind it."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,13 @@ from .gatherer import ParamGatherer
 from .linear import spare_persistent
 from .trace import Limits
 
+# Several engines may wrap one model. This is the fetcher that its hooks lead to.
+_in_charge: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Fetcher]]" = weakref.WeakKeyDictionary()
+
 
 class ParameterOffload(DeepSpeedZeRoOffload):
     fetcher: Fetcher
+    patches: Patches
 
     def _register_deepspeed_module(self, module: torch.nn.Module, count: Any = None) -> None:
         """Generation helpers take the hooks off, and call this to get them back."""
@@ -46,13 +51,16 @@ def take_over_parameters(
         return None
     check_instance(offload)
     model = offload.module
-    for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
-        manager._remove_module_hooks()
     limits = _limits_of(offload, comm)
     gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm, limits.batch)
     fetcher = Fetcher(gatherer, FrozenPartitions(gatherer.persistent, patches), comm, limits, window)
+    _in_charge[model] = weakref.ref(fetcher)
+    for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
+        manager._remove_module_hooks()
+    fetcher.release_all()  # what that one has left whole
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)
+    patches.set(offload, "patches", patches)
     offload.forward_hooks, offload.backward_hooks = [], []
     offload._register_deepspeed_module(model)
     module_hooks.watch_parameters(model, fetcher, patches)
@@ -79,7 +87,11 @@ def _managers_of(model: torch.nn.Module) -> list[ParameterOffload]:
 
 def _hand_back(model: torch.nn.Module, fetcher: Fetcher) -> None:
     """The latest engine that is left on the model has it now."""
+    if model not in _in_charge or _in_charge[model]() is not fetcher:
+        return  # the garbage collector ends such an engine at any time, and on each rank at another
     for manager in _managers_of(model)[-1:]:
         fetcher.release_all()
         manager.fetcher.release_all()
         manager._register_deepspeed_module(model)
+        module_hooks.watch_parameters(model, manager.fetcher, manager.patches)
+        _in_charge[model] = weakref.ref(manager.fetcher)
