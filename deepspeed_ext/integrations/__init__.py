@@ -1,1 +1,1 @@
-"""transformers, accelerate and PEFT. Importing this package imports none of them."""
+"""transformers, accelerate, PEFT and Lightning. Importing this package imports none of them."""

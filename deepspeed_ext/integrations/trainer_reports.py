@@ -1,13 +1,26 @@
-"""Sends the monitor's figures to the dashboards and the log history of the Trainer that builds the engine."""
+"""Reports to the trainer that builds the engine, Hugging Face's or Lightning's: above all the monitor's figures."""
 
+import contextlib
+import functools
 import inspect
 import sys
 from typing import Any
 
+from ..log import announce
+from ..monitor.records import Record
+
+LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
 
 def connect(engine: Any) -> None:
+    if engine.basic_optimizer is None:  # a reference model, or one that is only evaluated
+        return
     recorder = engine._training and engine._training.recorder
-    if recorder and (trainer := _calling_trainer()) is not None:
+    if (trainer := _lightning_trainer(engine.module)) is not None:
+        _announce_double_division(trainer)
+        if recorder:
+            recorder.listeners += [functools.partial(_log_to_lightning, trainer, logger) for logger in trainer.loggers]
+    elif recorder and (trainer := _calling_trainer()) is not None:
         from .transformers import MonitorRelay
 
         trainer.remove_callback(MonitorRelay)  # that of an earlier `train()`
@@ -20,7 +33,33 @@ def _calling_trainer() -> Any:
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     frame = inspect.currentframe()
     while trainer_class is not None and frame is not None:
-        if isinstance(owner := frame.f_locals.get("self"), trainer_class):
+        # Reading a frame's locals copies them, and the copy would keep alive what the program then deletes.
+        if "self" in frame.f_code.co_varnames[:1] and isinstance(owner := frame.f_locals.get("self"), trainer_class):
             return owner
         frame = frame.f_back
     return None
+
+
+def _lightning_trainer(model: Any) -> Any:
+    """The one that is fitting the model now."""
+    for package in filter(None, map(sys.modules.get, LIGHTNING_PACKAGES)):
+        if isinstance(model, package.LightningModule):
+            with contextlib.suppress(RuntimeError):  # it has none
+                return model.trainer if isinstance(model.trainer, package.Trainer) and model.trainer.training else None
+    return None
+
+
+def _announce_double_division(trainer: Any) -> None:
+    """Not mended here, because learning rates and clipping limits have been tuned to it."""
+    if (batches := trainer.accumulate_grad_batches) > 1:
+        announce(
+            "Lightning divides the loss by accumulate_grad_batches, and so does DeepSpeed. The gradients are thus "
+            f"1/{batches} of those under DDP, unless training_step returns loss * {batches}."
+        )
+
+
+def _log_to_lightning(trainer: Any, logger: Any, record: Record) -> None:
+    """Not through `self.log`, which all ranks must call, and at the step that this batch's own metrics will get."""
+    counts_updates = trainer.lightning_module.automatic_optimization
+    step = trainer.global_step if counts_updates else trainer.fit_loop.total_batch_idx
+    logger.log_metrics(record.figures(), step=step)
