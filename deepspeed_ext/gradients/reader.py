@@ -11,13 +11,13 @@ import torch
 from ..comm.calls import agree_on_call, name_arguments
 from ..comm.ops import Kind, Op, Vote
 from ..errors import ArgumentError, RankMismatchError, UnsupportedError, WindowError
-from ..reduction.bucket import Bucket, fill_buckets
-from ..reduction.gather import gather_buckets, start_gather
+from ..reduction.bucket import Bucket
 from ..reduction.layout import ShardLayout
 from ..reduction.reshard import reshard
 from . import export, phase
 from .param_index import Named, Param, ParamIndex, Select
-from .statistics import NO_ELEMENTS, GradStats, combine, grad_stats, measure
+from .statistics import NO_ELEMENTS, GradStats, combine, grad_stats
+from .values import Request, WindowValues
 from .window import Contents, Window
 
 
@@ -26,15 +26,6 @@ class Shard(NamedTuple):
 
     values: torch.Tensor
     offset: int
-
-
-class Request(NamedTuple):
-    """A call that all ranks have agreed on."""
-
-    params: Named
-    layouts: dict[str, ShardLayout]  # frozen and empty parameters have none
-    unsynced: bool  # some rank holds unreduced gradients
-    details: list[Any]
 
 
 class GradientReader:
@@ -46,8 +37,7 @@ class GradientReader:
     def __init__(self, window: Window, param_index: ParamIndex, label: str) -> None:
         self._window, self._param_index, self._label = window, param_index, label
         self._comm, self._reducer = window.comm, window.reducer
-        # A batch is in memory twice while it is unflattened, and the caller may still hold some of the last one.
-        self._batch_size = max(min(self._comm.bucket_size // 4, 1 << 26), 1)
+        self._values = WindowValues(window)
 
     def full(self, param: Param, dst: int | None = None) -> torch.Tensor | None:
         """The whole gradient, on every rank or on global rank `dst` alone. None for a frozen parameter."""
@@ -75,14 +65,14 @@ class GradientReader:
             request = Request(params, self._layouts_for(params), False, [])
         for layout in request.layouts.values():
             (part,) = self._reducer.own_parts(Bucket([layout]), request.unsynced)
-            return Shard(self._unscaled(part), layout.start)
+            return Shard(self._values.unscaled(part), layout.start)
         grad = self._without_layout(*request.params.values())
         return None if grad is None else Shard(grad.flatten(), 0)
 
     def norms(self, select: Select = None) -> dict[str, float | None]:
         """Each gradient's L2 norm, by name."""
         request = self._request("norms", lambda: self._select(select))
-        rows, scale = self._measure(request, detailed=False), self._window.storage.loss_scale()
+        rows, scale = self._values.measure(request, detailed=False), self._window.storage.loss_scale()
         return {
             name: math.sqrt(rows[name][0]) / scale if name in rows else 0.0 if self._has_gradient(param) else None
             for name, param in request.params.items()
@@ -90,7 +80,7 @@ class GradientReader:
 
     def global_norm(self, select: Select = None) -> float:
         """The L2 norm of all the selected gradients together."""
-        rows = self._measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
+        rows = self._values.measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
         return math.sqrt(sum(row[0] for row in rows.values())) / self._window.storage.loss_scale()
 
     @torch.no_grad()
@@ -104,14 +94,14 @@ class GradientReader:
             (first, ours), (second, theirs) = (second, theirs), (first, ours)
         layouts: list[ShardLayout] = []
         products: list[torch.Tensor] = []
-        for bucket, names in first._buckets(ours):
+        for bucket, names in first._values.buckets(ours):
             sources = [theirs.layouts[name] for name in names]
             if sources[0].group.size == bucket.group.size:
-                parts = reshard(second._parts(sources, theirs.unsynced), sources, bucket)
+                parts = reshard(second._values.parts(sources, theirs.unsynced), sources, bucket)
             else:  # each rank has a whole gradient of its own, and so a result of its own
-                wholes = second._gather(sources, theirs.unsynced, lambda ranks: None)
+                wholes = second._values.gather(sources, theirs.unsynced, lambda ranks: None)
                 parts = [wholes[source].view(-1) * second._window.storage.loss_scale() for source in sources]
-            products += map(torch.dot, first._parts(bucket.layouts, ours.unsynced), parts)
+            products += map(torch.dot, first._values.parts(bucket.layouts, ours.unsynced), parts)
             layouts += bucket.layouts
         total = combine(layouts, torch.stack(products).double()[:, None]).sum().item()
         return total / self._window.storage.loss_scale() / other._window.storage.loss_scale()
@@ -119,7 +109,7 @@ class GradientReader:
     def stats(self, select: Select = None) -> dict[str, GradStats | None]:
         """Each gradient's norm, largest magnitude, mean, share of zeros and count of non-finite values, by name."""
         request = self._request("stats", lambda: self._select(select))
-        rows, scale = self._measure(request, detailed=True), self._window.storage.loss_scale()
+        rows, scale = self._values.measure(request, detailed=True), self._window.storage.loss_scale()
         known = {name: grad_stats(row, request.layouts[name].numel, scale) for name, row in rows.items()}
         return {
             name: known.get(name, NO_ELEMENTS if self._has_gradient(param) else None)
@@ -250,46 +240,13 @@ class GradientReader:
         own, others = (Request(params, layouts[i], any(answer[i] for answer in answers), []) for i in (0, 1))
         return own, others
 
-    def _buckets(self, request: Request) -> Iterator[tuple[Bucket, list[str]]]:
-        name_of = {layout: name for name, layout in request.layouts.items()}
-        for bucket in fill_buckets(name_of, self._batch_size):
-            yield bucket, [name_of[layout] for layout in bucket.layouts]
-
-    def _parts(self, layouts: list[ShardLayout], unsynced: bool) -> list[torch.Tensor]:
-        """This rank's, in fp32 on the training device, and still loss-scaled."""
-        parts: dict[ShardLayout, torch.Tensor] = {}
-        for bucket in fill_buckets(layouts, self._batch_size):
-            parts.update(zip(bucket.layouts, self._reducer.own_parts(bucket, unsynced), strict=True))
-        return [parts[layout].to(self._comm.device, torch.float32) for layout in layouts]
-
     def _without_layout(self, param: torch.Tensor) -> torch.Tensor | None:
         if not self._has_gradient(param):
             return None
         return torch.zeros(self._param_index.full_shape(param), dtype=torch.float32, device=self._comm.device)
 
-    def _unscaled(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy = torch.empty(tensor.shape, dtype=torch.float32, device=self._comm.device)
-        scale = 1 / self._window.storage.loss_scale()
-        self._comm.kernels.transfer([tensor.to(copy.device)], [copy], scale, False, None)
-        return copy
-
     def _holds_unreduced(self) -> bool:
         return self._window.contents is Contents.UNREDUCED
-
-    def _measure(self, request: Request, detailed: bool) -> dict[str, list[float]]:
-        layouts = list(request.layouts.values())
-        if not layouts:
-            return {}
-        if request.unsynced:
-            buckets = fill_buckets(layouts, self._batch_size)
-            layouts = [layout for bucket in buckets for layout in bucket.layouts]
-            table = torch.cat(
-                [measure(self._reducer.own_parts(bucket, True), self._comm, detailed) for bucket in buckets]
-            )
-        else:
-            table = measure(list(map(self._reducer.reduced.own_part, layouts)), self._comm, detailed)
-        rows = dict(zip(layouts, combine(layouts, table).tolist(), strict=True))
-        return {name: rows[layout] for name, layout in request.layouts.items()}
 
     def _wholes(
         self,
@@ -301,12 +258,12 @@ class GradientReader:
 
         `resumable` names the call if the user's code runs between batches, and may leave the loop on some ranks.
         """
-        for number, batch in enumerate(self._batches(request)):
+        for number, batch in enumerate(self._values.batches(request)):
             unsynced = request.unsynced
             if resumable and number:
                 unsynced = self._resume(f"{self._label}.{resumable}()", batch)
             layouts = [request.layouts[name] for name in batch if name in request.layouts]
-            wholes = self._gather(layouts, unsynced, reader_among)
+            wholes = self._values.gather(layouts, unsynced, reader_among)
             for name, param in batch.items():
                 yield (
                     name,
@@ -324,42 +281,6 @@ class GradientReader:
         finally:
             self._comm.rank_sync.progress.user_code_follows()
         return Vote.HOLDS_UNREDUCED in agreed.votes
-
-    def _batches(self, request: Request) -> Iterator[Named]:
-        batch: Named = {}
-        numel = 0
-        for name, param in request.params.items():
-            size = request.layouts[name].numel if name in request.layouts else 0
-            if numel and numel + size > self._batch_size:
-                yield batch
-                batch, numel = {}, 0
-            batch[name] = param
-            numel += size
-        yield batch
-
-    @torch.no_grad()
-    def _gather(
-        self, layouts: list[ShardLayout], unsynced: bool, reader_among: Callable[[list[int]], int | None]
-    ) -> dict[ShardLayout, torch.Tensor]:
-        device, scale = self._comm.device, 1 / self._window.storage.loss_scale()
-        kernels = self._comm.kernels
-        if not unsynced and all(layout.replicated for layout in layouts):
-            copies = [torch.empty(layout.shape, dtype=torch.float32, device=device) for layout in layouts]
-            filled = self._reducer.reduced.filled(layouts)
-            stores = [filled[each] if each in filled else copies[0].new_zeros(each.shape) for each in layouts]
-            kernels.transfer(stores, copies, scale, False, None)
-            return dict(zip(layouts, copies, strict=True))
-        started = []
-        for bucket in gather_buckets(layouts, self._batch_size, device):
-            ranks, reader = bucket.group.ranks, reader_among(bucket.group.ranks)
-            # A group without the reader gathers too, so that all ranks count the same collectives.
-            only_to = None if reader is None else ranks.index(reader) if reader in ranks else 0
-            flat = torch.empty(bucket.numel, dtype=torch.float32, device=device)
-            parts = self._reducer.own_parts(bucket, unsynced)
-            started.append((bucket, start_gather(bucket, parts, flat, kernels, scale, only_to)))
-        return {
-            layout: whole for bucket, finish in started for layout, whole in zip(bucket.layouts, finish(), strict=True)
-        }
 
 
 def _is_sharded(request: Request) -> bool:
