@@ -21,7 +21,7 @@ from ..log import WarnOnce, listing, rank_listing
 from . import idle_groups, master_weights
 from .adapter import EngineAdapter, live_engines
 from .stages.base import Stage
-from .zero3.module_hooks import was_parametrized
+from .zero3.module_hooks import was_only_parametrized
 from .zero3.params import full_shape, has_partition, is_gathered_by_user, is_partitioned
 
 REBUILD = "Call engine.destroy(), and then initialize again with the same model and a new optimizer."
@@ -148,7 +148,7 @@ class ModelChanges:
                 if is_gathered_by_user(param):  # the block's end decides what becomes of the write
                     marks[position] = old
                     continue
-                if old[0] != new[0] and old[1] == new[1] and not was_parametrized(param):
+                if old[0] != new[0] and old[1] == new[1] and not was_only_parametrized(param, since=old[0]):
                     self._write_to_partition(name, param)
                 if (part := parts.get(param)) is not None:
                     master_weights.take_over(part, param.ds_tensor[: part.stop - part.start])

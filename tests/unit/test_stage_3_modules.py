@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+import warnings
 
 import deepspeed
 import peft
@@ -13,6 +14,7 @@ from harness import Net, Setup, assert_close, batch, micro_step, rank, train
 from language_models import llama, tokens
 from torch import nn
 
+import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
 
 pytestmark = pytest.mark.ranks(2)
@@ -189,3 +191,20 @@ def test_a_probe_tells_graphs_apart_whatever_thread_built_them(stage):
         return str(caught.value)
 
     assert "ran before the probe" in in_another_thread(refusal)
+
+
+@pytest.mark.ranks(2)
+def test_a_parametrized_weight_counts_as_written_only_when_it_is():
+    engine = train(Setup(3).engine(), 1)
+    layer = engine.module.blocks[0].down
+    weight, bias = layer.weight, layer.bias
+    for name in ("weight", "bias"):
+        torch.nn.utils.parametrize.register_parametrization(layer, name, torch.nn.Identity(), unsafe=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "deepspeed_ext")
+        train(engine, 1)
+    with torch.no_grad():
+        weight.zero_(), bias.fill_(7.0)
+    with pytest.warns(UserWarning, match="a write to blocks.0.down.weight is lost"):
+        train(engine, 1)
+    assert bias.ds_persist and deepspeed_ext.full_param(bias).min() > 6

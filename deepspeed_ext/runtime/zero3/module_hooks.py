@@ -17,14 +17,14 @@ from deepspeed.utils import z3_leaf_module
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number
+from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number, version_of
 from ...gradients.outputs import leaves_of
 from ...patching import Patches
 from .fetcher import Call, Fetcher, Unit
 from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
 
-_parametrized = WeakIdKeyDictionary()
+_version_when_taken_out = WeakIdKeyDictionary()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _USE_THEIR_INPUT_ONCE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.GELU, nn.ReLU, nn.SiLU)
 
@@ -57,13 +57,13 @@ class _WatchedParameters(ZeROOrderedDict):
 
     def __delitem__(self, key: str) -> None:
         if (param := dict.get(self, key)) is not None:
-            _parametrized[param] = None
+            _version_when_taken_out[param] = version_of(param)
         super().__delitem__(key)
 
 
-def was_parametrized(param: torch.Tensor) -> bool:
-    """torch takes such a weight out of its module and sets it to itself, which counts as a write."""
-    return param in _parametrized
+def was_only_parametrized(param: torch.Tensor, since: int) -> bool:
+    """torch sets such a weight to itself, which counts as one write, and then takes it out of its module."""
+    return _version_when_taken_out.get(param) == version_of(param) == since + 1
 
 
 def _is_fetched(param: Any) -> bool:
