@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .entry import get_engine, initialize, patch, unpatch
     from .runtime.zero3.params import full_param, full_shape
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DeepSpeedExtError", "full_param", "full_shape", "get_engine", "initialize", "ops", "patch", "unpatch"]
 
 # Loaded on first use: `deepspeed-ext report` needs neither torch nor DeepSpeed, and `doctor` must outlive a broken one.

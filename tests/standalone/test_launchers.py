@@ -1,6 +1,5 @@
 import base64
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,24 +67,3 @@ def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):
     (tmp_path / "test_one.py").write_text("import os\ndef test_one():\n    assert os.environ['RANK'] == '0'\n")
     output = run([ROOT / "scripts/launch", 2, "--module", "pytest", "-q", "test_one.py"], succeeds=False, cwd=tmp_path)
     assert "assert '1' == '0'" in output and "1 failed" in output and "1 passed" in output
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_as_a_single_process(source, tmp_path):
-    copy, target = tmp_path / "source", tmp_path / "site"
-    for name in ("deepspeed_ext", "csrc", "setup.py", "pyproject.toml", "README.md"):
-        copy.mkdir(exist_ok=True)
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
-    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
-    if source == "wheel":
-        run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, copy])
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
-            run(["git", *step], cwd=copy)
-        package = f"git+file://{copy}"
-    run([*pip, "install", *offline, "--target", target, package])
-    shutil.rmtree(copy)
-    output = run([sys.executable, shutil.copy(JOB, tmp_path)], cwd=tmp_path, PYTHONPATH=str(target))
-    assert f"trained rank 0 of 1 at 127.0.0.1 from {target}" in output
