@@ -6,20 +6,31 @@ RANKS ?= 2
 WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 CUDA_TORCH ?= 2.11.0
+# With the pinned one, these are `TESTED` in deepspeed_ext/runtime/compat.py.
+DEEPSPEED ?= 0.19.6 0.19.9 0.20.2
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export GLOO_SOCKET_IFNAME ?= lo
 export OMP_NUM_THREADS ?= 1
 
 READY := $(addsuffix /ready,$(filter .venv .venv-offline,$(VENV)))
-OLDEST := $(abspath out/deepspeed-0.20.2)
 PYTHON_SCRIPTS := scripts/gpu-check scripts/launch scripts/link-cuda
 ONE_PROCESS := tests/local tests/kernels tests/standalone
 ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
 ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
 unit = scripts/launch $(1) --module pytest -q
 
-.PHONY: demo test test-slow test-simulated test-all test-oldest lint bench fuzz soak gpu-check wheels link-cuda
+# The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's.
+BUILT := $(CURDIR)/out/built/$(notdir $(VENV))
+TESTS := test test-slow test-simulated test-deepspeed fuzz soak
+$(TESTS): export CXX = $(CURDIR)/scripts/quick-g++
+$(TESTS): export HEADER_CACHE = $(BUILT)/headers
+$(TESTS): export TORCH_EXTENSIONS_DIR = $(BUILT)
+
+.PHONY: demo test test-slow test-simulated test-all test-deepspeed test-versions
+.PHONY: lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
 	scripts/launch --share $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -46,9 +57,16 @@ test-simulated: $(READY)
 
 test-all: test test-slow test-simulated
 
-# The oldest DeepSpeed that we accept, laid over the pinned one.
-test-oldest: $(READY) $(OLDEST)/deepspeed
-	PYTHONPATH=$(OLDEST) TORCH_EXTENSIONS_DIR=$(OLDEST)/built $(call unit,2) tests/unit/$(ONLY)
+# Other releases of DeepSpeed, each laid over the pinned one.
+test-deepspeed: $(READY) $(DEEPSPEED:%=out/deepspeed-%/ready)
+	for release in $(DEEPSPEED); do \
+		PYTHONPATH=$(CURDIR)/out/deepspeed-$$release TORCH_EXTENSIONS_DIR=$(BUILT)/deepspeed-$$release \
+			$(call unit,2) -m "not slow" $(or $(ONLY:%=tests/unit/%),tests/unit) || exit; \
+	done
+
+# The quick suite at both ends of the ranges in pyproject.toml.
+test-versions: .venv-oldest/ready .venv-newest/ready
+	for venv in $(^D); do $(MAKE) test VENV=$$venv || exit; done
 
 lint: $(READY)
 	ruff check . $(PYTHON_SCRIPTS)
@@ -88,5 +106,12 @@ link-cuda: .venv-cuda-$(CUDA_TORCH)/ready
 	$(@D)/bin/pip install --quiet torch==$* ninja numpy
 	touch $@
 
-$(OLDEST)/deepspeed: | $(READY)
-	pip install --quiet --no-deps --no-build-isolation --target $(OLDEST) deepspeed==0.20.2
+.venv-oldest/ready: pyproject.toml
+	scripts/unpinned-venv $(OLDEST_PYTHON) $(@D) torch==2.10.0 deepspeed==0.19.6
+
+.venv-newest/ready: pyproject.toml
+	scripts/unpinned-venv $(NEWEST_PYTHON) $(@D) torch deepspeed
+
+out/deepspeed-%/ready: | $(READY)
+	pip install --quiet --no-deps --no-build-isolation --no-compile --upgrade --target $(@D) deepspeed==$*
+	touch $@

@@ -27,11 +27,12 @@ def checks() -> Iterator[tuple[str, str, bool]]:
     yield "torch", f"{torch.__version__}, supported", True
 
     try:
-        supported = importlib.import_module(".runtime.compat", __package__).SUPPORTED
+        compat = importlib.import_module(".runtime.compat", __package__)
     except Exception as error:
         yield "deepspeed", f"{_version_of('deepspeed')}, not usable: {error}", False
     else:
-        yield "deepspeed", f"{_version_of('deepspeed')}, supported ({supported})", True
+        supported = f"{_version_of('deepspeed')}, supported ({compat.SUPPORTED})"
+        yield "deepspeed", ". ".join(filter(None, [supported, compat.untested_release()])), True
     for extra, names in _EXTRAS.items():
         yield f"extra: {extra}", ", ".join(f"{name} {_version_of(name)}" for name in names.split()), True
 

@@ -9,15 +9,16 @@ import torch
 
 from .errors import ArgumentError
 from .integrations import peft, trainer_reports
-from .patching import Patches, with_globals
+from .patching import Patches, copy_of, with_globals
 from .runtime.adapter import live_engines
-from .runtime.compat import check_deepspeed
+from .runtime.compat import announce_untested_release, check_deepspeed
 from .runtime.config_file import read_config
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
-from .runtime.pipeline import DualPipeVEngine, PipelineEngine
+from .runtime.pipeline import PIPELINE_ENGINES
+from .runtime.wrapped_initialize import around_wrapper, stock_initialize
 
-_stock_initialize = inspect.unwrap(deepspeed.initialize)
+_stock_initialize = copy_of(stock_initialize())  # which `around_wrapper` leaves as it is
 _patches = Patches()
 
 
@@ -31,13 +32,9 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     _read_config_argument(given)
     prepare_environment(given["distributed_port"])
     linger_at_exit()
-    build = with_globals(
-        _stock_initialize,
-        DeepSpeedEngine=Engine,
-        DeepSpeedHybridEngine=HybridEngine,
-        PipelineEngine=PipelineEngine,
-        DualPipeVEngine=DualPipeVEngine,
-    )
+    announce_untested_release()
+    engines = {"DeepSpeedEngine": Engine, "DeepSpeedHybridEngine": HybridEngine, **PIPELINE_ENGINES}
+    build = with_globals(_stock_initialize, **engines)
     engine, *others = build(**given)
     deepspeed.dist = deepspeed.comm  # which that call has set in its copy of the module's names only
     if engine.zero_optimization_partition_weights():
@@ -73,9 +70,12 @@ class _WithoutConfig:
 
 
 def patch() -> None:
-    """Make `deepspeed.initialize` ours, for frameworks that call it themselves."""
-    if deepspeed.initialize is not initialize:
+    """Make `deepspeed.initialize` ours, for frameworks that call it themselves. One that has wrapped it keeps that."""
+    current = deepspeed.initialize
+    if current is stock_initialize():
         _patches.set(deepspeed, "initialize", initialize)
+    elif current is not initialize:
+        _patches.set(deepspeed, "initialize", around_wrapper(current, initialize))
 
 
 def unpatch() -> None:

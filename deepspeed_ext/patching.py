@@ -1,6 +1,7 @@
 """All the ways in which the package changes objects that are not its own."""
 
 import contextlib
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -70,6 +71,29 @@ def with_globals(function: Any, **replacements: Any) -> Any:
             raise UnsupportedError(f"deepspeed_ext relies on {function.__qualname__} using {name}, which it does not.")
     scope = {**function.__globals__, **replacements}
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+
+
+def copy_of(function: types.FunctionType) -> types.FunctionType:
+    parts = (function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    copy = types.FunctionType(*parts)
+    copy.__annotations__ = function.__annotations__
+    return copy
+
+
+@contextlib.contextmanager
+def redirected(function: types.FunctionType, target: Callable[..., Any]) -> Iterator[None]:
+    """For the length of a block, a call of `function` is one of `target`, also for those who hold it already."""
+    signature, before = inspect.signature(function), (function.__code__, function.__defaults__, function.__kwdefaults__)
+    function.__code__, function.__defaults__, function.__kwdefaults__ = _pass_on.__code__, None, {"target": target}
+    try:
+        with replaced(function, __signature__=signature):
+            yield
+    finally:
+        function.__code__, function.__defaults__, function.__kwdefaults__ = before
+
+
+def _pass_on(*args: Any, target: Callable[..., Any], **kwargs: Any) -> Any:
+    return target(*args, **kwargs)
 
 
 def _read(owner: Any, name: str) -> Any:

@@ -11,6 +11,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from ..errors import UnsupportedError
 from ..gradients.window import Window
 from ..patching import replaced
+from .releases import replicated_kv_reducers
 
 _adapters: "weakref.WeakKeyDictionary[EngineAdapter, None]" = weakref.WeakKeyDictionary()
 
@@ -155,7 +156,7 @@ class EngineAdapter:
 
     def backward_prologue(self) -> None:
         DeepSpeedEngine._backward_prologue(self.engine)
-        for reducer in getattr(self.engine, "_replicated_kv_reducers", ()):  # DeepSpeed has them from 0.20.3
+        for reducer in replicated_kv_reducers(self.engine):
             reducer.set_accumulation_state(self.is_boundary(), False, False)  # no gradient stays in `.grad`
 
     def backward_epilogue(self, window: Window) -> None:

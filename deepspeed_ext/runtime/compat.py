@@ -1,5 +1,6 @@
 """Refuses a DeepSpeed whose insides are not the ones that this package was written against."""
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -9,12 +10,14 @@ from packaging.version import Version
 
 from .. import _torch
 from ..errors import UnsupportedError
+from ..log import announce
 
-SUPPORTED = ">=0.20.2,<0.21"
+SUPPORTED = ">=0.19.6,<0.21"
+TESTED = ("0.19.6", "0.19.9", "0.20.2", "0.20.3")  # by CI; the Makefile installs them
 
 # What we override, call, read or replace. tests/local/test_private_names.py fails on a name that is missing here.
 OF_MODULES_AND_CLASSES = {
-    "": "initialize DeepSpeedEngine DeepSpeedHybridEngine PipelineEngine DualPipeVEngine",
+    "": "initialize DeepSpeedEngine DeepSpeedHybridEngine PipelineEngine",
     "runtime.engine": "_ENGINE_BACKWARD_GRAPH_TRACKER",
     "runtime.engine:DeepSpeedEngine": """
         _backward_prologue _backward_epilogue _backward_prologue_per_tensor _forward_prologue _forward_epilogue
@@ -23,50 +26,52 @@ OF_MODULES_AND_CLASSES = {
         _create_module_forward_pre_hook _create_module_forward_post_hook
         managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights
         _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
-        load_module_state_dict _load_zero_checkpoint _get_all_zero_checkpoints _get_all_zero_checkpoint_state_dicts""",
+        load_module_state_dict _load_zero_checkpoint _get_all_zero_checkpoints _get_all_zero_checkpoint_state_dicts
+        _get_zero_frozen_param_attributes""",
     "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
     "runtime.base_optimizer:ZeROOptimizer": """
         unregister_grad_acc_post_hooks get_param_comm_dtype _backward_active_depth""",
     "runtime.bf16_optimizer:BF16_Optimizer": "update_hp_grads clear_lp_grads _link_all_hp_params",
-    "runtime.fp16.fused_optimizer:FP16_Optimizer": "_update_scale _skip_invalid_grad_norm",
-    "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "_update_scale _skip_invalid_grad_norm",
+    "runtime.fp16.fused_optimizer:FP16_Optimizer": "_update_scale",
+    "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "_update_scale",
     "runtime.zero.stage_1_and_2": "all_gather_dp_groups",
     "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """
-        _build_compact_grad_partition_buffer _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
+        check_overflow _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
         has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
         _get_fp32_opt_state_partition _rigid_load_state_dict _reassign_or_swap_out_partitioned_parameters
         _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
-        _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group _combined_grad_scale
-        _grad_accumulation_dtype _get_fp32_grad_state_partition _unflatten_partitioned_parameters _update_scale
-        has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param get_full_hp_param
-        set_full_hp_param get_local_fp32_param set_local_hp_param _grad_scale_for_cpu_adam""",
+        _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group check_overflow
+        _overflow_check_and_loss_scale_update _get_fp32_grad_state_partition _unflatten_partitioned_parameters
+        _update_scale has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param get_full_hp_param
+        set_full_hp_param get_local_fp32_param set_local_hp_param""",
     "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",
     "runtime.zero.partition_parameters": "free_param DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR",
     "runtime.zero.linear": "zero3_linear_wrap",
     "runtime.torch_autocast": "has_comm_dtype",
-    "runtime.utils": "is_optimized_parameter maybe_loss_for_backward",
+    "runtime.utils": "maybe_loss_for_backward",
     "runtime.tensor_parallel.init_utils": "load_ds_config",
 }
-# What only instances have, by the name of their class.
+# What only instances have, by the name of their class. In older releases, some get it from releases.py.
 OF_INSTANCES = {
     "DeepSpeedEngine": """
         _config _global_grad_norm _is_gradient_accumulation_boundary _manual_backward_expected _running_engine_backward
         _running_engine_backward_count _running_engine_step _step_applied _support_torch_style_backward
         _unmanaged_backward_count enable_backward_allreduce losses param_names torch_autocast_z0_gradscaler""",
-    "FP16_Optimizer": "_global_grad_norm loss_scale_config",
-    "FP16_UnfusedOptimizer": "_global_grad_norm loss_scale_config",
+    "FP16_Optimizer": "_global_grad_norm _skip_invalid_grad_norm loss_scale_config",
+    "FP16_UnfusedOptimizer": "_global_grad_norm _skip_invalid_grad_norm loss_scale_config",
     "BF16_Optimizer": "_grad_acc_hooks bf16_groups fp32_groups_gradients fp32_groups_has_gradients",
     "DeepSpeedZeroOptimizer": """
         _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
         offload_gradient_dict check_grad_overflow use_grad_accum_attribute averaged_gradients
-        _param_slice_mappings elastic_checkpoint""",
+        _param_slice_mappings elastic_checkpoint _build_compact_grad_partition_buffer""",
     "DeepSpeedZeroOptimizer_Stage3": """
         _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients""",
+        _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients
+        _combined_grad_scale _grad_accumulation_dtype""",
     "DeepSpeedZeRoOffload": """
         _prefetch_bucket_sz _max_reuse_distance_in_numel _max_available_parameters_in_numel forward_hooks
         backward_hooks""",
@@ -84,32 +89,70 @@ IN_SOURCE = {
     "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
 }
 SINCE = {
-    "0.20.2": {"runtime.zero.stage3": "_move_state_to_backup_optimizer"},
+    "0.19.8": {"": "DualPipeVEngine", "runtime.zero.stage3": "is_optimized_parameter is_invalid_grad_norm"},
+    "0.20": {
+        "runtime.engine": "_destroyed",
+        "runtime.zero.stage3": "_grad_scale_for_cpu_adam _move_state_to_backup_optimizer",
+    },
     "0.20.3": {"runtime.engine": "_replicated_kv_reducers"},
 }
 
 
-def check_deepspeed() -> None:
-    import deepspeed
+def is_before(release: str) -> bool:
+    return _installed() < Version(release)
 
-    version = Version(Version(deepspeed.__version__).base_version)
-    if version not in SpecifierSet(SUPPORTED):
+
+def check_deepspeed() -> None:
+    if _installed() not in SpecifierSet(SUPPORTED):
         raise _refusal("")
     _torch.check()
     for place, names in OF_MODULES_AND_CLASSES.items():
         path, _, class_name = place.partition(":")
         _check_attributes(module := _module(path), class_name)
         _check_attributes(getattr(module, class_name) if class_name else module, names)
-    for table in (IN_SOURCE, *(table for first, table in SINCE.items() if version >= Version(first))):
+    for table in (IN_SOURCE, *(table for first, table in SINCE.items() if not is_before(first))):
         for path, names in table.items():
-            source = inspect.getsource(_module(path))
-            if missing := [name for name in names.split() if name not in source]:
+            if missing := [name for name in names.split() if name not in _source(path)]:
                 raise _refusal(f", whose {path} has no {missing[0]}")
+
+
+def untested_release() -> str | None:
+    """Advice for a release that is accepted but not tested. A build from DeepSpeed's repository is such a one."""
+    import deepspeed
+
+    if deepspeed.__version__ in TESTED:
+        return None
+    return (
+        f"DeepSpeed {deepspeed.__version__} has all that we rely on, but we have tested only {', '.join(TESTED)}. "
+        "Run `deepspeed-ext verify` to check it on your devices."
+    )
+
+
+@functools.cache
+def announce_untested_release() -> None:
+    if advice := untested_release():
+        announce(advice)
 
 
 def check_instance(instance: Any) -> None:
     for cls in type(instance).__mro__:
         _check_attributes(instance, OF_INSTANCES.get(cls.__name__, ""))
+
+
+def _installed() -> Version:
+    import deepspeed
+
+    return _release_of(deepspeed.__version__)
+
+
+@functools.cache
+def _release_of(version: str) -> Version:
+    return Version(Version(version).base_version)
+
+
+@functools.cache
+def _source(path: str) -> str:
+    return inspect.getsource(_module(path))
 
 
 def _module(path: str) -> Any:

@@ -15,6 +15,7 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from ..errors import ConfigError
 from ..log import listing, suggestion, warn
 from ..settings import BLOCK, KEYS
+from .releases import KEYS_TO_COME, REMOVED_KEYS
 
 # Top-level keys whose value DeepSpeed uses as it comes, with no default to fall back on.
 _NUMBERS = """
@@ -32,7 +33,7 @@ _OBJECTS = """
     timers comms_logger tensorboard wandb csv_monitor comet datastates quantization weight_quantization
 """.split()
 _OTHERS = "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op log_level".split()
-KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OBJECTS, *_OTHERS, BLOCK]
+KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OBJECTS, *_OTHERS, *REMOVED_KEYS, BLOCK]
 MOST_BYTES, MOST_LEVELS = 1 << 20, 100
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
@@ -138,8 +139,10 @@ def _check_keys(config: dict[str, Any]) -> None:
     for key in config:
         if key in KEYS:
             warn(f'the config key "{key}" has no effect at the top level. Put it inside "{BLOCK}": {{...}}.')
+        elif key in KEYS_TO_COME:
+            warn(f'the config key "{key}" needs DeepSpeed {KEYS_TO_COME[key]} or newer. This one ignores it.')
         elif key not in KNOWN_KEYS:
-            near = suggestion(str(key)[:100].lower(), KNOWN_KEYS, most=1, cutoff=0)
+            near = suggestion(str(key)[:100].lower(), set(KNOWN_KEYS) - set(REMOVED_KEYS), most=1, cutoff=0)
             warn(f'the config key "{key}" is unknown, and DeepSpeed ignores it.{near}')
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from deepspeed.ops.adam import FusedAdam
-from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._torch import per_group_lists
 from ..errors import ArgumentError
 from . import idle_groups
 from .adapter import live_engines
+from .releases import EngineOfAnyRelease
 
 _taken_apart: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # their groups hold master weights now
 _ONE_EACH = "Give each engine a new optimizer of its own, over the parameters of its model."
 
 
-class Construction(DeepSpeedEngine):
+class Construction(EngineOfAnyRelease):
     _idle_groups: idle_groups.IdleGroups = {}  # noqa: RUF012  (replaced, never changed)
     _given_params: list[torch.Tensor] = []  # noqa: RUF012  (what the optimizer held before it was wrapped)
 

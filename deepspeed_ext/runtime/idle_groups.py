@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from deepspeed.runtime.utils import is_optimized_parameter
+from .releases import is_optimized_parameter
 
 IdleGroups = dict[int, dict[str, Any]]  # by their position
 

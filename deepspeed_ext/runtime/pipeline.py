@@ -4,13 +4,14 @@ import contextlib
 from typing import Any
 
 import torch
-from deepspeed.runtime.pipe import dualpipev, schedule
 from deepspeed.runtime.pipe import engine as stock
+from deepspeed.runtime.pipe import schedule
 
 from ..errors import UnsupportedError
 from ..gradients.param_index import Select
 from ..gradients.probe import Probe
 from .engine import Engine
+from .releases import dualpipev
 
 
 def _reduce_tied_grads(self: "PipelineEngine") -> None:
@@ -38,5 +39,12 @@ class PipelineEngine(stock.PipelineEngine, Engine):
         raise UnsupportedError("engine.probe() is not available in a pipeline, where only train_batch() runs backward.")
 
 
-class DualPipeVEngine(dualpipev.DualPipeVEngine, PipelineEngine):
-    _INSTRUCTION_MAP = dualpipev.DualPipeVEngine._INSTRUCTION_MAP | {schedule.ReduceTiedGrads: _reduce_tied_grads}
+# By the names under which `deepspeed.initialize` looks for them.
+PIPELINE_ENGINES: dict[str, type[Engine]] = {"PipelineEngine": PipelineEngine}
+
+if dualpipev is not None:
+
+    class DualPipeVEngine(dualpipev.DualPipeVEngine, PipelineEngine):
+        _INSTRUCTION_MAP = dualpipev.DualPipeVEngine._INSTRUCTION_MAP | {schedule.ReduceTiedGrads: _reduce_tied_grads}
+
+    PIPELINE_ENGINES["DualPipeVEngine"] = DualPipeVEngine

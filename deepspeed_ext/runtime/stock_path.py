@@ -5,6 +5,7 @@ import sys
 import torch
 
 from .adapter import EngineAdapter
+from .releases import features_with_own_path
 from .stages import STAGE_OF_WRAPPER
 
 
@@ -21,7 +22,7 @@ def feature_with_own_path(adapter: EngineAdapter) -> str | None:
     features = {
         "ZenFlow": zero.zenflow is not None,
         "SuperOffload": engine.super_offload(),
-        "Reflow": zero.reflow is not None,
+        **features_with_own_path(engine),
         "DeepCompile": engine.is_deepcompile_enabled(),
         "AutoEP": engine._config.expert_parallel_config.enabled,
         "quantized gradients": zero.zero_quantized_gradients,

@@ -22,6 +22,7 @@ from .idle_groups import IdleGroups
 from .model_changes import ModelChanges
 from .outside_tools import OutsideTools
 from .partitioned_use import PartitionedUse
+from .releases import fill_gaps
 from .stages import Stage, stage_of
 from .training_receiver import TrainingReceiver
 from .update import Updater
@@ -61,6 +62,7 @@ def build_training(
     adapter: EngineAdapter, settings: Settings, idle_groups: IdleGroups, given: list[torch.Tensor], patches: Patches
 ) -> Training:
     """Undoing `patches` takes it off the model and DeepSpeed's objects again."""
+    fill_gaps(adapter.optimizer, patches)
     stage = stage_of(adapter)
     comm = communication.make_context(adapter, stage.group_of, settings)
     window = adapter.window = Window(comm, stage)

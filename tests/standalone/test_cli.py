@@ -112,7 +112,7 @@ def test_importing_the_package_loads_and_patches_nothing():
 
 def test_doctor(tmp_path):
     output = run(["deepspeed-ext", "doctor"])
-    assert "supported (>=0.20.2,<0.21)" in output and "passed their self-check" in output and "FAIL" not in output
+    assert "supported (>=0.19.6,<0.21)" in output and "passed their self-check" in output and "FAIL" not in output
     (tmp_path / "deepspeed.py").write_text("__version__ = '0.19.0'")
     output = run(["deepspeed-ext", "doctor"], succeeds=False, CXX="no-such-compiler", PYTHONPATH=str(tmp_path))
-    assert "Install g++ or set CXX" in output and 'pip install "deepspeed>=0.20.2,<0.21"' in output
+    assert "Install g++ or set CXX" in output and 'pip install "deepspeed>=0.19.6,<0.21"' in output

@@ -74,6 +74,8 @@ def process_group():
     torch.set_num_threads(1)
     if harness.DEVICE.type == "cpu":
         get_accelerator().is_fp16_supported = lambda: True  # it is only slow
+    # That op serves inference only. It takes 45 s to build, and leaves its buffers in /dev/shm.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     prepare_environment(port=0)
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32
@@ -98,7 +100,7 @@ def isolation():
     yield
     harness.destroy_engines()
     torch.nn.functional.linear = TORCH_LINEAR
-    vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)  # global in 0.20.2
+    vars(torch_autocast).update(TORCH_AUTOCAST_INITIALIZED=False, TORCH_AUTOCAST_DTYPE=None)  # global up to 0.20.2
     del before["_WORLD_GROUP"]
     vars(groups).update(before)
     dist.barrier()

@@ -73,8 +73,8 @@ def test_a_path_inside_the_config(tmp_path):
 
 def test_an_unsupported_deepspeed_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(deepspeed, "__version__", "0.19.9")
-        with pytest.raises(DeepSpeedExtError, match=rf"supports deepspeed{compat.SUPPORTED}, but found 0\.19\.9"):
+        patch.setattr(deepspeed, "__version__", "0.19.5")
+        with pytest.raises(DeepSpeedExtError, match=rf"supports deepspeed{compat.SUPPORTED}, but found 0\.19\.5"):
             start(CLEAN)
     monkeypatch.delattr(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3, "_post_step")
     with pytest.raises(DeepSpeedExtError, match=rf"{compat.SUPPORTED}.*has no _post_step"):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext.errors import RankMismatchError
+from deepspeed_ext.runtime.compat import is_before
 
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 24))
 SEEDS = range(FIRST_SEED, FIRST_SEED + DRAWS)
@@ -100,6 +101,8 @@ class Draw:
         sizes = ("stage3_prefetch_bucket_size", "stage3_max_reuse_distance", "stage3_max_live_parameters")
         zero = {name: rng.choice([0, 50, 10**6]) for name in sizes}
         zero |= {name: rng.random() < 0.3 for name in ("round_robin_gradients", "parameter_alignment")}
+        if is_before("0.19.8"):
+            del zero["parameter_alignment"]
 
         # A path lasts for one pass, for long enough that the ranks' schedule settles, or for ever.
         ranks_differ, lasts = rng.random() < 0.4, rng.choice([1, 4, 4, 5, 1000])

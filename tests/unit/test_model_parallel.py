@@ -7,7 +7,6 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
-from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
 from harness import (
     DEVICE,
     DTYPES,
@@ -206,9 +205,12 @@ def test_pipelines(setup):
 
 
 def test_dualpipev():
+    dualpipev = pytest.importorskip("deepspeed.runtime.pipe.dualpipev", reason="DeepSpeed has it from 0.19.8")
     setup, results = Setup(1, gas=4), []
     for stock in (True, False):
-        engine = pipeline(setup, stock, DualPipeVModule, lambda: [LayerSpec(nn.Linear, 6, 6) for _ in range(4)])
+        engine = pipeline(
+            setup, stock, dualpipev.DualPipeVModule, lambda: [LayerSpec(nn.Linear, 6, 6) for _ in range(4)]
+        )
         for update in range(2):
             engine.train_batch(pipeline_batches(setup, update, engine.grid.get_data_parallel_id()))
         results.append(weights(engine))

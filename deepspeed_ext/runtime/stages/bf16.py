@@ -9,6 +9,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
 from ...patching import with_globals
 from ...reduction.layout import ShardLayout
+from ..releases import SMALLEST_NORM
 from .base import Stage, WithoutIdleGroups
 
 
@@ -27,12 +28,14 @@ class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
 
     def _update(self, closure: Any) -> Any:
         result = self._updater.norm()
-        if not result.is_finite:
-            self.overflow, self._global_grad_norm = True, math.inf
+        self.overflow = not result.is_finite
+        if self.overflow:
+            self._global_grad_norm = math.inf
             return self.clear_hp_grads()
         if self._updater.is_model_parallel:
             return super()._update(closure)
-        norm = torch.tensor(result.norm, dtype=torch.float32, device="cpu")  # where a look at it waits for no device
+        # On the host, where a look at it waits for no device.
+        norm = torch.tensor(max(result.norm, SMALLEST_NORM), dtype=torch.float32, device="cpu")
         with torch.no_grad():
             with_globals(inspect.unwrap(BF16_Optimizer.step), get_global_norm_of_tensors=lambda **_: norm)(
                 self, closure

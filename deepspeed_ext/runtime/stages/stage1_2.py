@@ -8,7 +8,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...comm.group import CommGroup
 from ...gradients.storage import InGrad
-from ...patching import Patches, with_globals
+from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import Placement, ShardLayout
 from ..adapter import EngineAdapter
 from .base import WithoutIdleGroups
@@ -35,9 +35,11 @@ class _OffloadedFragments(list[torch.Tensor]):
 
 class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZeroOptimizer):
     _update = with_globals(DeepSpeedZeroOptimizer.step, all_gather_dp_groups=_gather_updated_weights)
-    # DeepSpeed passes the parameters' offsets only if `any` of them is padded. Round robin needs them as well, or
-    # `safe_get_full_fp32_param` and its like give another parameter's elements.
-    _link_all_hp_params = with_globals(DeepSpeedZeroOptimizer._link_all_hp_params, any=lambda paddings: True)
+
+    def _link_all_hp_params(self) -> None:
+        """In the buffer's order, or under round robin `safe_get_full_fp32_param` gives another parameter's elements."""
+        with replaced(self, bit16_groups=self.round_robin_bit16_groups):
+            super()._link_all_hp_params()
 
     def adopt(self, patches: Patches) -> None:
         super().adopt(patches)
