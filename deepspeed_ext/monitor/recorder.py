@@ -137,13 +137,8 @@ class Recorder:
                 torch.cat([r.squares * r.share**2 for r in sent]),
             )
             pieces = table.new_zeros(len(layouts) + 1).index_add_(0, index, squares)[:-1]
-        wanted = [self._selected is None or id(layout.param) in self._selected for layout in layouts]
-        nothing = torch.empty(0, device=table.device)
-        parts = [
-            window.storage.own_weights(layout) if is_wanted else nothing
-            for layout, is_wanted in zip(layouts, wanted, strict=True)
-        ]
-        weights = measure(parts, window.comm, detailed=False)
+        wanted = [each if self._selected is None or id(each.param) in self._selected else None for each in layouts]
+        weights = window.storage.measure_weights(wanted, window.comm)
         return combine(layouts, torch.cat([table, pieces[:, None], weights], dim=1)).numpy()
 
     def _emit(self, record: Record) -> None:

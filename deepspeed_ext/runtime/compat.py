@@ -25,6 +25,7 @@ OF_MODULES_AND_CLASSES = {
         _configure_fp16_optimizer allreduce_gradients clip_fp32_gradients coalesce_grad_reduction
         _create_module_forward_pre_hook _create_module_forward_post_hook
         managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights
+        _save_checkpoint _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
         _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
         load_module_state_dict _load_zero_checkpoint _get_all_zero_checkpoints _get_all_zero_checkpoint_state_dicts
         _get_zero_frozen_param_attributes""",

@@ -21,6 +21,7 @@ from .adapter import EngineAdapter, live_engines
 from .compat import check_instance
 from .construction import Construction
 from .engine_api import EngineApi
+from .nvme_checkpoints import NvmeCheckpoints
 from .stock_path import feature_with_own_path
 from .tether import Tether
 from .training import Training, build_training
@@ -43,7 +44,7 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     return dispatch
 
 
-class Engine(EngineApi, OptimizerLayout, Construction):
+class Engine(EngineApi, OptimizerLayout, NvmeCheckpoints, Construction):
     """Owns the parts of training, and the patches that tie them to the model. Its methods only route."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

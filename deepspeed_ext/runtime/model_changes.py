@@ -21,6 +21,7 @@ from ..log import WarnOnce, listing, rank_listing
 from . import idle_groups, master_weights
 from .adapter import EngineAdapter, live_engines
 from .stages.base import Stage
+from .zero3 import disk
 from .zero3.module_hooks import was_only_parametrized
 from .zero3.params import full_shape, has_partition, is_gathered_by_user, is_partitioned
 
@@ -138,7 +139,7 @@ class ModelChanges:
         marks = self._read_marks()
         if marks == self._marks:
             return
-        parts, moved = master_weights.parts_of(self._stage), []
+        parts, moved, partitioned = master_weights.parts_of(self._stage), [], []
         names = {param: name for name, param in self._param_index.params.items()}
         for position, (param, old, new) in enumerate(zip(self._copied, self._marks, marks, strict=True)):
             if old == new:
@@ -150,12 +151,12 @@ class ModelChanges:
                     continue
                 if old[0] != new[0] and old[1] == new[1] and not was_only_parametrized(param, since=old[0]):
                     self._write_to_partition(name, param)
-                if (part := parts.get(param)) is not None:
-                    master_weights.take_over(part, param.ds_tensor[: part.stop - part.start])
+                partitioned.append(param)
             elif param.numel() >= (part := parts[param]).stop:  # else it is resized or offloaded
                 master_weights.take_over(part, param.reshape(-1)[part.start : part.stop])
                 self._written.add(name)
                 moved += [param] if old[1] != new[1] else []
+        master_weights.take_over_partitions(self._stage, partitioned)
         master_weights.return_to_flat_buffer(self._stage, moved)
         self._marks = self._read_marks() if not any(map(is_gathered_by_user, self._copied)) else marks
 
@@ -171,9 +172,9 @@ class ModelChanges:
                 "deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank.",
                 key="lost",
             )
-        size = param.ds_tensor.numel()
-        own = param.reshape(-1)[self._stage.group_of(param).rank * size :][:size]
-        param.ds_tensor.data[: own.numel()].copy_(own)
+        with disk.editing(param) as partition:
+            own = param.reshape(-1)[self._stage.group_of(param).rank * len(partition) :][: len(partition)]
+            partition[: own.numel()].copy_(own)
         self._written.add(name)
 
     def _check_same_values(self, written_by: list[set[str]]) -> None:

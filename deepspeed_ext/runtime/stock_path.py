@@ -17,7 +17,6 @@ def is_deepspeeds_muon(optimizer: object) -> bool:
 def feature_with_own_path(adapter: EngineAdapter) -> str | None:
     engine, optimizer, stage = adapter.engine, adapter.optimizer, adapter.zero_stage
     zero = engine._config.zero_config
-    offloads = [getattr(offload, "device", None) for offload in (zero.offload_optimizer, zero.offload_param)]
     master_dtype = getattr(optimizer, "master_weights_and_grads_dtype", torch.float32)
     features = {
         "ZenFlow": zero.zenflow is not None,
@@ -27,7 +26,6 @@ def feature_with_own_path(adapter: EngineAdapter) -> str | None:
         "AutoEP": engine._config.expert_parallel_config.enabled,
         "quantized gradients": zero.zero_quantized_gradients,
         "quantized weights": zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights,
-        "NVMe offload": stage == 3 and "nvme" in offloads,
         "Muon under ZeRO": stage > 0 and is_deepspeeds_muon(engine.basic_optimizer),
         "fp16 torch_autocast under ZeRO": getattr(optimizer, "torch_autocast_gradscaler", None) is not None,
         "offloaded 16-bit master gradients with fp32 accumulation": (

@@ -26,6 +26,7 @@ from .releases import fill_gaps
 from .stages import Stage, stage_of
 from .training_receiver import TrainingReceiver
 from .update import Updater
+from .zero3.disk import manage_buffers
 from .zero3.fetcher import Fetcher
 from .zero3.offload import take_over_parameters
 from .zero3.params import full_shape
@@ -91,6 +92,7 @@ def build_training(
     fetcher = take_over_parameters(adapter, comm, active_window, patches)
     partitioned_use = outside_tools = None
     if fetcher is not None:
+        manage_buffers(adapter.module, patches)
         accumulation.after_discard = fetcher.forget
         partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)

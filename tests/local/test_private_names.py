@@ -78,8 +78,8 @@ def test_every_private_name_is_listed_and_in_its_place():
     ("place", "source", "name"),
     [
         ("runtime/x.py", "engine._get_model_parameters()", "_get_model_parameters"),
-        ("runtime/x.py", "class A(DeepSpeedEngine):\n def _save_checkpoint(self): ...", "_save_checkpoint"),
-        ("runtime/x.py", "class A(DeepSpeedEngine):\n def f(self): self._load_checkpoint()", "_load_checkpoint"),
+        ("runtime/x.py", "class A(DeepSpeedEngine):\n def _save_moe_checkpoint(self): ...", "_save_moe_checkpoint"),
+        ("runtime/x.py", "class A(DeepSpeedEngine):\n def f(self): self._curr_ckpt_path", "_curr_ckpt_path"),
         ("runtime/x.py", "getattr(param, 'ds_summary', None)", "ds_summary"),
         ("runtime/x.py", "tensor._version", "_version"),
         ("gradients/x.py", "param.ds_shape", "ds_shape"),

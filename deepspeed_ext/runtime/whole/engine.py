@@ -54,6 +54,8 @@ class OptimizerLayout(DeepSpeedEngine):
         return Choice.of(optimizer, self._asked_layout, device)
 
     def _settle_layout(self, training: Training, patches: Patches) -> None:
+        if getattr(self.optimizer, "swap_optimizer", False):
+            return self._stay_flat("NVMe offload of the optimizer")
         choice, self._choice = self._choice, None
         if choice is not None and type(self.optimizer) in WHOLE_SUBCLASS_OF:
             layouts = training.stage.layouts
@@ -63,7 +65,7 @@ class OptimizerLayout(DeepSpeedEngine):
                 take_over(self.optimizer, choice, layouts, training.comm, patches)
 
     def _stay_flat(self, feature: str) -> None:
-        """On DeepSpeed's own path."""
+        """On DeepSpeed's own path, and where the optimizer's state is never in memory all at once."""
         choice, self._choice = self._choice, None
         if choice is not None and self.zero_optimization():
             if choice.wants_whole and not self.zero_allow_untested_optimizer():

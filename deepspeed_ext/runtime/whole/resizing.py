@@ -32,7 +32,7 @@ def frozen_fragments(model: torch.nn.Module, saved: Sequence[dict[str, torch.Ten
     fragments = {}
     for name in saved[0].keys() & params.keys():
         param = params[name]
-        fragments[name] = chunk = saved[0][name].new_zeros(param.ds_tensor.numel())
+        fragments[name] = chunk = saved[0][name].new_zeros(param.ds_tensor.ds_numel)
         start = torch.distributed.get_rank(param.ds_process_group) * len(chunk)
         for rank, pieces in enumerate(saved):
             _copy_overlap(pieces[name], rank * len(pieces[name]), chunk[: max(param.ds_numel - start, 0)], start)

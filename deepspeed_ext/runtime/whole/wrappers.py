@@ -23,6 +23,7 @@ from ...patching import Patches
 from ...reduction.layout import Placement, ShardLayout
 from ..stages.base import OptimizerMixin
 from ..stages.bf16 import Bf16Optimizer
+from ..stages.nvme import NvmeOptimizer
 from ..stages.stage0 import FusedStage0Optimizer
 from ..stages.stage1_2 import Stage1And2Optimizer
 from ..stages.stage3 import Stage3Optimizer
@@ -312,6 +313,10 @@ class WholeStage3Optimizer(WholeWrapper, Stage3Optimizer):
         """It would go to the optimizer's step as an argument."""
 
 
+class WholeNvmeOptimizer(WholeStage3Optimizer, NvmeOptimizer):
+    """With only the weights on NVMe."""
+
+
 def _side_by_side(
     layouts: Sequence[ShardLayout],
     groups: list[list[torch.Tensor]],
@@ -333,6 +338,7 @@ WHOLE_SUBCLASS_OF: dict[type, type[WholeWrapper]] = {
     Bf16Optimizer: WholeBf16Optimizer,
     Stage1And2Optimizer: WholeStage1And2Optimizer,
     Stage3Optimizer: WholeStage3Optimizer,
+    NvmeOptimizer: WholeNvmeOptimizer,
 }
 
 

@@ -20,7 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number, version_of
 from ...gradients.outputs import leaves_of
 from ...patching import Patches
-from .fetcher import Call, Fetcher, Unit
+from .calls import Call, Unit
+from .fetcher import Fetcher
 from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
 
