@@ -45,8 +45,8 @@ OF_MODULES_AND_CLASSES = {
         _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
         _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group check_overflow
         _overflow_check_and_loss_scale_update _get_fp32_grad_state_partition _unflatten_partitioned_parameters
-        _update_scale has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param get_full_hp_param
-        set_full_hp_param get_local_fp32_param set_local_hp_param""",
+        _update_scale has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param
+        get_full_hp_param set_full_hp_param get_local_fp32_param set_local_hp_param""",
     "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",

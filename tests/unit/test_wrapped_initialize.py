@@ -54,13 +54,18 @@ def test_both_run(kind, order):
     for move in order.split():
         if move == "wrap":
             deepspeed.initialize = WRAPPERS[kind](deepspeed.initialize, calls)
-            assert stock_initialize.__wrapped__() is STOCK  # as if the package were first imported now
         else:
             deepspeed_ext.patch()
     engine = setup.but(clip=0.0).engine(stock=True)
     assert len(calls) == order.count("wrap")
     setup.twin().train(1).assert_weights(train(engine, 1))
     assert_ours_ran(engine)
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_deepspeeds_function_is_found_if_the_wrapper_came_before_our_import(kind):
+    deepspeed.initialize = WRAPPERS[kind](STOCK, [])
+    assert stock_initialize.__wrapped__() is STOCK
 
 
 def test_unpatch_leaves_the_wrapper_and_deepspeeds_function_is_untouched():
