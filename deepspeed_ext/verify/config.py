@@ -25,6 +25,7 @@ DEFAULTS: list[Config] = [
     for stage, bf16 in ((2, False), (3, "auto"))
 ]
 LOSS_SCALE = 1024
+SMALLEST_SWAP = 1 << 15  # bytes of a partition. DeepSpeed swaps none below 1 MiB or the size of a block.
 _MOST_MICRO_STEPS = 4
 # What bears on gradients and updates. Any other block is about the user's own model, data, logs or checkpoints.
 _KEPT = """
@@ -97,6 +98,7 @@ def adapt(original: Config, machine: Machine) -> tuple[Config, list[str]]:
                 left_out.append("zero_optimization.leaf_module")
     _set_precision(config, original, machine)
     _set_optimizer(config)
+    _set_swapping(config, machine)
     if isinstance(monitor := config.get("deepspeed_ext", {}).get("monitor"), dict):
         monitor.update(every=1, path=None, select=None)
     config.get("torch_autocast", {}).pop("lower_precision_safe_modules", None)
@@ -154,6 +156,18 @@ def _set_optimizer(config: Config) -> None:
     params["lr"] = 0.15 / clipped_to if kind == "sgd" else 2e-3
     if kind in ("adam", "adamw"):
         params["eps"] = 1e-3 * clipped_to
+
+
+def _set_swapping(config: Config, machine: Machine) -> None:
+    """Or the small model's weights would all stay in memory. DeepSpeed fails on a persistent one that does not."""
+    offload = config.get("zero_optimization", {}).get("offload_param")
+    if isinstance(offload, dict) and offload.get("device") == "nvme":
+        _require(config, "aio", dict, "an object")
+        offload["max_in_cpu"] = 0
+        for key in ("stage3_param_persistence_threshold", "param_persistence_threshold"):
+            config["zero_optimization"].pop(key, None)
+        config["zero_optimization"]["stage3_param_persistence_threshold"] = 10 * machine.width
+        config.setdefault("aio", {})["block_size"] = SMALLEST_SWAP
 
 
 @contextlib.contextmanager

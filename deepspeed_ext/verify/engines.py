@@ -10,9 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.swap_tensor import partitioned_param_swapper
 
 from .. import DeepSpeedExtError, full_param
-from .config import Config, own_swap_folders
+from ..patching import replaced
+from .config import SMALLEST_SWAP, Config, own_swap_folders
 from .memory import PeakMemory
 from .model import Size, Transformer
 from .twin import UPDATES, Tensors, Trace
@@ -72,7 +74,8 @@ class Trainer:
     def _engine(self) -> Iterator[Any]:
         linear, model = torch.nn.functional.linear, Transformer(self.size)
         try:
-            with own_swap_folders(self.config) as config:
+            swapping = replaced(partitioned_param_swapper, MIN_AIO_BYTES=SMALLEST_SWAP)
+            with swapping, own_swap_folders(self.config) as config:
                 engine, *_ = self.initialize(model=model, model_parameters=list(model.parameters()), config=config)
                 yield engine
                 engine.destroy()
