@@ -6,6 +6,7 @@ import copy
 import dataclasses
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
 from deepspeed_ext.comm.group import CommGroup
+from deepspeed_ext.runtime.compat import is_before
 
 DEVICE = torch.device(get_accelerator().device_name())
 GROUP_TIMEOUT = 90
@@ -347,3 +349,8 @@ def native_collectives():
         yield
     finally:
         CommGroup.uses_sends = uses_sends
+
+
+def skip_unless_deepspeed_has(zero_options):
+    if is_before("0.19.8") and (unknown := zero_options.keys() & {"parameter_alignment", "compute_grad_norm"}):
+        pytest.skip(f"{unknown} needs a later DeepSpeed")

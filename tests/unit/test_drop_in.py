@@ -34,6 +34,7 @@ from harness import (
     rank,
     seeded,
     sgd,
+    skip_unless_deepspeed_has,
     train,
     weights,
 )
@@ -94,6 +95,7 @@ OPTIONS = [
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("stage", "zero", "extra"), OPTIONS, ids=str)
 def test_deepspeeds_options(stage, zero, extra):
+    skip_unless_deepspeed_has(zero)
     setup = Setup(stage, gas=2)
     stock, ours = (train(setup.engine(stock=stock, zero=zero, **extra), 3) for stock in (True, False))
     is_rounded = "torch_autocast" in extra or "communication_data_type" in extra

@@ -6,7 +6,7 @@ import pytest
 import torch
 from config_files import for_trainer
 from deepspeed.accelerator import get_accelerator
-from harness import rank
+from harness import rank, skip_unless_deepspeed_has
 
 import deepspeed_ext
 from deepspeed_ext.verify import report
@@ -69,6 +69,7 @@ SLOW = {
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 @pytest.mark.ranks(2)
 def test_no_false_alarm(name):
+    skip_unless_deepspeed_has((QUICK | SLOW)[name].get("zero_optimization", {}))
     result, text = checked((QUICK | SLOW)[name])
     print(name, text)
     deciding = [finding for finding in result.findings if finding.decides]
