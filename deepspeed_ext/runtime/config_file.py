@@ -34,6 +34,11 @@ _OBJECTS = """
 """.split()
 _OTHERS = "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op log_level".split()
 KNOWN_KEYS = [*_NUMBERS, *_SWITCHES, *_OBJECTS, *_OTHERS, *REMOVED_KEYS, BLOCK]
+# TRL puts these at the top level for its reference models. They have no effect, but the user could not mend that.
+_ADDED_BY_TRL = [
+    f"zero_optimization.{key}"
+    for key in ("reduce_bucket_size", "stage3_param_persistence_threshold", "stage3_prefetch_bucket_size")
+]
 MOST_BYTES, MOST_LEVELS = 1 << 20, 100
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
@@ -141,7 +146,7 @@ def _check_keys(config: dict[str, Any]) -> None:
             warn(f'the config key "{key}" has no effect at the top level. Put it inside "{BLOCK}": {{...}}.')
         elif key in KEYS_TO_COME:
             warn(f'the config key "{key}" needs DeepSpeed {KEYS_TO_COME[key]} or newer. This one ignores it.')
-        elif key not in KNOWN_KEYS:
+        elif key not in KNOWN_KEYS and key not in _ADDED_BY_TRL:
             near = suggestion(str(key)[:100].lower(), set(KNOWN_KEYS) - set(REMOVED_KEYS), most=1, cutoff=0)
             warn(f'the config key "{key}" is unknown, and DeepSpeed ignores it.{near}')
 

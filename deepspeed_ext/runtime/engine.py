@@ -26,6 +26,7 @@ from .stock_path import feature_with_own_path
 from .tether import Tether
 from .training import Training, build_training
 from .whole.engine import OptimizerLayout
+from .zero3.weights_only import load_weights_only
 
 _OF_DEEPSPEEDS_PATH = [
     Settings(kernels=kernels, optimizer_layout=layout) for kernels in (None, "torch") for layout in (None, "flat")
@@ -230,8 +231,11 @@ class Engine(EngineApi, OptimizerLayout, NvmeCheckpoints, Construction):
         training.changes.take_over_writes()
         if Phase.FAILED in training.window.phases:  # stage 3 may still have weights gathered for that pass
             training.accumulation.discard()
+        load = super().load_checkpoint
+        if training.fetcher is not None and self.basic_optimizer is None:
+            load = functools.partial(load_weights_only, self, load)
         with training.changes.frozen_as_at_start():
-            path, client_state = super().load_checkpoint(*args, **kwargs)
+            path, client_state = load(*args, **kwargs)
         if path is not None:
             training.accumulation.roll_back()
             # Stage 0 leaves its master weights stale unless it loads the optimizer's state.

@@ -75,7 +75,8 @@ def build_training(
     direct = DirectBackward(window)
     patches.on_undo(direct.stop_watching)
     accumulation = Accumulation(adapter, window, param_index, direct, settings.sync)
-    recorder = Recorder(settings.monitor, window, param_index) if settings.monitor else None
+    trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
+    recorder = Recorder(settings.monitor, window, param_index) if settings.monitor and trains else None
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.figures()))
     changes = ModelChanges(adapter, stage, window, param_index, given)
@@ -96,12 +97,12 @@ def build_training(
         accumulation.after_discard = fetcher.forget
         partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
-    if adapter.basic_optimizer is not None:
+    if trains:
         stage.adopt_optimizer(window, updater, zero_grad, idle_groups, patches)
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
         redirect_zero_grad(adapter.module, lambda: adapter.engine.zero_grad(), patches)
-    if settings.sync == "step" and adapter.zero_stage >= 2:
+    if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
