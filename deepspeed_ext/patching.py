@@ -101,8 +101,8 @@ def _read(owner: Any, name: str) -> Any:
 
 
 def _write(owner: Any, name: str, value: Any) -> None:
-    if name == "__class__":
-        owner.__class__ = value
+    if name == "__class__" or isinstance(owner, type):
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
     elif value is _ABSENT:
         vars(owner).pop(name, None)
     else:

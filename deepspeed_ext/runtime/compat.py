@@ -51,6 +51,7 @@ OF_MODULES_AND_CLASSES = {
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",
     "runtime.zero.partition_parameters": "free_param DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR",
+    "runtime.zero.partition_parameters:Init": "_allgather_params_coalesced",
     "runtime.zero.linear": "zero3_linear_wrap",
     "runtime.torch_autocast": "has_comm_dtype",
     "runtime.utils": "maybe_loss_for_backward",

@@ -1,7 +1,7 @@
 """Every difference between the DeepSpeed releases that we accept.
 
-The rest of the package is written for the newest one. This module gives an older one what it lacks, on our own engines
-and optimizers only. `compat.SINCE` makes sure that a newer release has each name itself.
+The rest of the package is written for the newest one. This module gives an older one what it lacks, for as long as an
+engine of ours lives. `compat.SINCE` makes sure that a newer release has each name itself.
 """
 
 import contextlib
@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from deepspeed import comm
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero.partition_parameters import Init
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -99,6 +101,7 @@ def _empty_parameters_frozen(model: torch.nn.Module) -> Iterator[None]:
 
 def fill_gaps(optimizer: Any, patches: Patches) -> None:
     """Gives DeepSpeed's wrapper of the optimizer what later releases have added to it."""
+    await_every_gather(patches)
     for (cls, release), methods in _METHODS_SINCE.items():
         if isinstance(optimizer, cls) and is_before(release):
             for name, method in methods.items():
@@ -108,6 +111,23 @@ def fill_gaps(optimizer: Any, patches: Patches) -> None:
         patches.set(optimizer, "round_robin_bit16_offsets", [[0, *itertools.accumulate(each)] for each in sizes])
     if isinstance(optimizer, DeepSpeedZeroOptimizer_Stage3) and is_before("0.20"):
         patches.set(optimizer, "_deferred_grad_scale", {})  # these never put off the scaling
+
+
+def await_every_gather(patches: Patches) -> None:
+    """Before 0.19.8, a gather of several parameters waits for the last only. gloo may finish them in another order."""
+    if is_before("0.19.8"):
+        patches.set(Init, "_allgather_params_coalesced", _gather_in_order)
+
+
+def _gather_in_order(*args: Any, gather: Any = Init._allgather_params_coalesced, **kwargs: Any) -> Any:
+    names = ("all_gather", "all_gather_into_tensor")
+    with replaced(comm, **{name: functools.partial(_awaited, getattr(comm, name)) for name in names}):
+        return gather(*args, **kwargs)
+
+
+def _awaited(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    (work := collective(*args, **kwargs)).wait()
+    return work
 
 
 def _skip_16_bit_step(optimizer: Any) -> bool:

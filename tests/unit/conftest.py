@@ -19,7 +19,9 @@ from deepspeed.runtime import torch_autocast
 from deepspeed.utils import groups
 from pairwise import pairwise
 
+from deepspeed_ext.patching import Patches
 from deepspeed_ext.runtime.launch import prepare_environment
+from deepspeed_ext.runtime.releases import await_every_gather
 
 TORCH_LINEAR = torch.nn.functional.linear
 QUICK_RANKS = 2  # of `make test`
@@ -76,6 +78,7 @@ def process_group():
         get_accelerator().is_fp16_supported = lambda: True  # it is only slow
     # That op serves inference only. It takes 45 s to build, and leaves its buffers in /dev/shm.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    await_every_gather(Patches())  # or the stock engines of old releases would be no reference on gloo
     prepare_environment(port=0)
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of fp32

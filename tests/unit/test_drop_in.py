@@ -42,6 +42,7 @@ from small_model import Small
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
+from deepspeed_ext.runtime.compat import is_before
 
 adam = functools.partial(torch.optim.AdamW, lr=1e-2)
 FP32_LAYOUTS = [setup for setup in EVERY_LAYOUT if setup.precision == "fp32"]
@@ -68,6 +69,8 @@ def test_bitwise_equal_to_stock_in_fp32(setup, gas):
 )
 @pytest.mark.pairwise
 def test_within_rounding_of_stock_with_clipping(setup):
+    if setup == Setup(1, "fp16", fp32_accumulation=True) and is_before("0.19.8"):
+        pytest.skip("this DeepSpeed itself differs from the twin")
     setup = setup.but(gas=2, clip=0.3)
     stock, ours = train(setup.engine(stock=True), 2), train(setup.engine(), 2)
     assert_trained_to(ours, master_weights(stock), setup.twin().start, setup.precision)
@@ -96,6 +99,8 @@ OPTIONS = [
 @pytest.mark.parametrize(("stage", "zero", "extra"), OPTIONS, ids=str)
 def test_deepspeeds_options(stage, zero, extra):
     skip_unless_deepspeed_has(zero)
+    if "contiguous_gradients" in zero and is_before("0.19.8"):
+        pytest.skip("this DeepSpeed itself differs from the twin, and does not sum")
     setup = Setup(stage, gas=2)
     stock, ours = (train(setup.engine(stock=stock, zero=zero, **extra), 3) for stock in (True, False))
     is_rounded = "torch_autocast" in extra or "communication_data_type" in extra

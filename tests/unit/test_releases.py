@@ -8,7 +8,7 @@ import deepspeed
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
-from harness import EACH_STORAGE, Setup, assert_identical, batch, rank, train, weights
+from harness import DEVICE, EACH_STORAGE, Setup, assert_identical, batch, rank, seeded, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.runtime import compat
@@ -76,3 +76,14 @@ def test_features_that_deepspeed_has_since_removed(feature):
     assert_identical(weights(ours), weights(stock))
     with pytest.raises(DeepSpeedExtError, match=feature):
         ours.grads.norms()
+
+
+def test_a_gather_of_a_large_and_a_small_weight_waits_for_both():
+    def make_model():
+        return torch.nn.ModuleList([torch.nn.Linear(1000, 1000, bias=False), torch.nn.Linear(4, 4, bias=False)])
+
+    engine, expected = Setup(3).engine(make_model), seeded(make_model).to(DEVICE)
+    for _ in range(5):
+        with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+            ends = engine.module[0].weight[-1].clone(), engine.module[0].weight[0].clone()
+        assert_identical(ends, (expected[0].weight[-1], expected[0].weight[0]))
