@@ -58,6 +58,9 @@ def take_over_parameters(
     for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
         manager._remove_module_hooks()
     fetcher.release_all()  # what that one has left whole
+    for param in gatherer.persistent:
+        if param.device.type != comm.device.type:  # Lightning moves a model to the CPU after each of its loops
+            gatherer.evict(param)
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)
     patches.set(offload, "patches", patches)
