@@ -1,6 +1,7 @@
 """A tiny Llama and random tokens, so that the examples run in seconds with no download."""
 
 import accelerate
+import tokenizers
 import torch
 import transformers
 from deepspeed.accelerator import get_accelerator
@@ -20,6 +21,16 @@ def use_cpu_if_no_gpu() -> bool:
 def tiny_llama() -> transformers.PreTrainedModel:
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=48, use_cache=False))
+
+
+def number_tokenizer() -> transformers.PreTrainedTokenizerFast:
+    """Its words are the numbers from 3 on."""
+    vocabulary = {"<pad>": 0, "<s>": 1, "</s>": 2} | {str(number): number for number in range(3, VOCABULARY)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
 
 
 def dataset(size: int = 64) -> list[dict[str, torch.Tensor]]:

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 
 
 def run_example(name, *arguments):
-    return run([*deepspeed_launcher(), ROOT / "examples" / name, *arguments])
+    return run([*deepspeed_launcher(), ROOT / "examples" / name, *arguments], HF_HUB_OFFLINE="1")
 
 
 def numbers_after(text, output):
@@ -30,6 +30,17 @@ def test_accelerate():
 
 def test_trainer():
     assert "changed in rows 48 to 63" in run_example("with_trainer.py")
+
+
+def test_trl():
+    norms = numbers_after("the largest norm is", run_example("with_trl.py"))
+    assert len(norms) == 3 and min(norms) > 0
+
+
+def test_lightning():
+    output = run_example("with_lightning.py")
+    assert re.findall(r"update (\d): the largest", output) == list("1234")
+    assert re.findall(r"the global norm \S+ at step (\d)", output) == list("13")
 
 
 def test_token_gradients():
