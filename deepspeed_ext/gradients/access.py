@@ -88,9 +88,9 @@ class Gradients(GradientReader):
         window, kernels = self._window, self._comm.kernels
         own, others = self._request_with(other, "add", select, describe, may_be_empty=True)
         window.sync(Op(Kind.ADD), Vote.HAS_GRADIENTS)
-        for bucket, names in self._values.buckets(own):
+        for bucket, names in self._grad_values.buckets(own):
             sources = [others.layouts[name] for name in names]
-            parts = other._values.parts(sources, unsynced=False)
+            parts = other._grad_values.parts(sources, unsynced=False)
             if sources[0].group.size == bucket.group.size:
                 parts = reshard(parts, sources, bucket)
             else:
@@ -98,7 +98,7 @@ class Gradients(GradientReader):
             if bucket.replicated:
                 flat = torch.empty(bucket.numel, dtype=torch.float32, device=self._comm.device)
                 added = start_gather(bucket, parts, flat, kernels, float(alpha))()
-                wholes = self._values.gather(bucket.layouts, False, lambda ranks: None)
+                wholes = self._grad_values.gather(bucket.layouts, False, lambda ranks: None)
                 window.replace(
                     {each: wholes[each].add_(more) for each, more in zip(bucket.layouts, added, strict=True)}
                 )

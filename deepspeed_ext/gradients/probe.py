@@ -69,9 +69,9 @@ class ProbeReader(GradientReader):
         request = self._request("", common, call=call) if is_sharded else self._own_request(call, common())
         batches = [
             {name: request.layouts[name] for name in batch if name in request.layouts}
-            for batch in self._values.batches(request)
+            for batch in self._grad_values.batches(request)
         ]
-        gather = functools.partial(self._values.gather, unsynced=False, reader_among=lambda ranks: None)
+        gather = functools.partial(self._grad_values.gather, unsynced=False, reader_among=lambda ranks: None)
         return selected, Against(batches, gather, self._comm.rank_sync if is_sharded else None)
 
     def _own_request(self, call: str, params: Named) -> Request:

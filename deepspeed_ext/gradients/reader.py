@@ -37,7 +37,7 @@ class GradientReader:
     def __init__(self, window: Window, param_index: ParamIndex, label: str) -> None:
         self._window, self._param_index, self._label = window, param_index, label
         self._comm, self._reducer = window.comm, window.reducer
-        self._values = WindowValues(window)
+        self._grad_values = WindowValues(window)
 
     def full(self, param: Param, dst: int | None = None) -> torch.Tensor | None:
         """The whole gradient, on every rank or on global rank `dst` alone. None for a frozen parameter."""
@@ -65,14 +65,14 @@ class GradientReader:
             request = Request(params, self._layouts_for(params), False, [])
         for layout in request.layouts.values():
             (part,) = self._reducer.own_parts(Bucket([layout]), request.unsynced)
-            return Shard(self._values.unscaled(part), layout.start)
+            return Shard(self._grad_values.unscaled(part), layout.start)
         grad = self._without_layout(*request.params.values())
         return None if grad is None else Shard(grad.flatten(), 0)
 
     def norms(self, select: Select = None) -> dict[str, float | None]:
         """Each gradient's L2 norm, by name."""
         request = self._request("norms", lambda: self._select(select))
-        rows, scale = self._values.measure(request, detailed=False), self._window.storage.loss_scale()
+        rows, scale = self._grad_values.measure(request, detailed=False), self._window.storage.loss_scale()
         return {
             name: math.sqrt(rows[name][0]) / scale if name in rows else 0.0 if self._has_gradient(param) else None
             for name, param in request.params.items()
@@ -80,7 +80,7 @@ class GradientReader:
 
     def global_norm(self, select: Select = None) -> float:
         """The L2 norm of all the selected gradients together."""
-        rows = self._values.measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
+        rows = self._grad_values.measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
         return math.sqrt(sum(row[0] for row in rows.values())) / self._window.storage.loss_scale()
 
     @torch.no_grad()
@@ -94,14 +94,14 @@ class GradientReader:
             (first, ours), (second, theirs) = (second, theirs), (first, ours)
         layouts: list[ShardLayout] = []
         products: list[torch.Tensor] = []
-        for bucket, names in first._values.buckets(ours):
+        for bucket, names in first._grad_values.buckets(ours):
             sources = [theirs.layouts[name] for name in names]
             if sources[0].group.size == bucket.group.size:
-                parts = reshard(second._values.parts(sources, theirs.unsynced), sources, bucket)
+                parts = reshard(second._grad_values.parts(sources, theirs.unsynced), sources, bucket)
             else:  # each rank has a whole gradient of its own, and so a result of its own
-                wholes = second._values.gather(sources, theirs.unsynced, lambda ranks: None)
+                wholes = second._grad_values.gather(sources, theirs.unsynced, lambda ranks: None)
                 parts = [wholes[source].view(-1) * second._window.storage.loss_scale() for source in sources]
-            products += map(torch.dot, first._values.parts(bucket.layouts, ours.unsynced), parts)
+            products += map(torch.dot, first._grad_values.parts(bucket.layouts, ours.unsynced), parts)
             layouts += bucket.layouts
         total = combine(layouts, torch.stack(products).double()[:, None]).sum().item()
         return total / self._window.storage.loss_scale() / other._window.storage.loss_scale()
@@ -109,7 +109,7 @@ class GradientReader:
     def stats(self, select: Select = None) -> dict[str, GradStats | None]:
         """Each gradient's norm, largest magnitude, mean, share of zeros and count of non-finite values, by name."""
         request = self._request("stats", lambda: self._select(select))
-        rows, scale = self._values.measure(request, detailed=True), self._window.storage.loss_scale()
+        rows, scale = self._grad_values.measure(request, detailed=True), self._window.storage.loss_scale()
         known = {name: grad_stats(row, request.layouts[name].numel, scale) for name, row in rows.items()}
         return {
             name: known.get(name, NO_ELEMENTS if self._has_gradient(param) else None)
@@ -258,12 +258,12 @@ class GradientReader:
 
         `resumable` names the call if the user's code runs between batches, and may leave the loop on some ranks.
         """
-        for number, batch in enumerate(self._values.batches(request)):
+        for number, batch in enumerate(self._grad_values.batches(request)):
             unsynced = request.unsynced
             if resumable and number:
                 unsynced = self._resume(f"{self._label}.{resumable}()", batch)
             layouts = [request.layouts[name] for name in batch if name in request.layouts]
-            wholes = self._values.gather(layouts, unsynced, reader_among)
+            wholes = self._grad_values.gather(layouts, unsynced, reader_among)
             for name, param in batch.items():
                 yield (
                     name,
