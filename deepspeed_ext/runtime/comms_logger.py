@@ -13,7 +13,8 @@ from ..comm.group import CommGroup, Message
 from ..patching import Patches, replaced
 
 # The logger multiplies a reduce-scatter's size by the number of ranks, though DeepSpeed gives it the whole size too.
-_BANDWIDTH_AS = {"reduce_scatter_tensor": "all_to_all", "reduce_scatter": "all_to_all"}
+# It exits on a name that it does not know, and older releases do not know "all_to_all".
+_BANDWIDTH_AS = dict.fromkeys(["reduce_scatter_tensor", "reduce_scatter", "all_to_all"], "all_to_all_single")
 
 
 class _CommsLog:

@@ -40,6 +40,7 @@ OF_MODULES_AND_CLASSES = {
         check_overflow _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
         has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
+        _restore_from_bit16_weights
         _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
         _get_fp32_opt_state_partition _rigid_load_state_dict _reassign_or_swap_out_partitioned_parameters
         _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized

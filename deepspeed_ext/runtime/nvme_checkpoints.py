@@ -15,6 +15,8 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..errors import ArgumentError
 from ..log import listing, warn
 from ..patching import replaced
+from .compat import is_before
+from .stages.nvme import NvmeOptimizer
 from .stages.stage3 import Stage3Optimizer
 from .zero3 import disk
 
@@ -25,7 +27,9 @@ class NvmeCheckpoints(DeepSpeedEngine):
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_our_stage_3() or self.load_universal_checkpoint():
             return super().load_checkpoint(*args, **kwargs)
-        with replaced(self, zero_nvme_offload_optimizer=lambda: False):
+        # The master weights always come from the checkpoint, so none need be made from the model's.
+        skipped = {"_restore_from_bit16_weights": lambda: None} if isinstance(self.optimizer, NvmeOptimizer) else {}
+        with replaced(self, zero_nvme_offload_optimizer=lambda: False), replaced(self.optimizer, **skipped):
             return super().load_checkpoint(*args, **kwargs)
 
     def _save_checkpoint(self, save_dir: str, tag: str, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +44,17 @@ class NvmeCheckpoints(DeepSpeedEngine):
 
     def _load_checkpoint(self, load_dir: str, tag: str, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, _frozen_files=self._offloaded_tensors(load_dir, tag, "frozen_")):
-            return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
+            has_state = kwargs.get("load_optimizer_states", True) and not kwargs.get("load_module_only")
+            is_universal = self.load_universal_checkpoint()
+            if has_state or is_universal or not isinstance(self.optimizer, NvmeOptimizer) or not is_before("0.19.9"):
+                return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
+            # These releases would look for the weights with zero_to_fp32, which does not know the swap files.
+            path, client_state = super()._load_checkpoint(
+                load_dir, tag, *args, **kwargs | {"load_optimizer_states": True}
+            )
+        if path is not None:
+            self._load_zero_checkpoint(load_dir, tag, load_optimizer_states=False)
+        return path, client_state
 
     def load_module_state_dict(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._has_our_stage_3():

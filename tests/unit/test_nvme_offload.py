@@ -313,7 +313,11 @@ def test_a_new_engine_resumes_to_the_bit(saver, loader, shared_path):
 
 def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
     saved = shared_path / "saved"
-    first = train(BOTH.engine(shared_path), 1)
+    first = train(BOTH.engine(shared_path, zero={"stage3_gather_16bit_weights_on_model_save": True}), 1)
+    first.save_16bit_model(shared_path, "model.pt")
+    dist.barrier()
+    exported, expected = torch.load(shared_path / "model.pt"), weights(first)
+    assert_identical({name: exported[name].to(value) for name, value in expected.items()}, expected)
     first.save_checkpoint(saved, "tag")
     for options in ({"load_module_only": True}, {"load_optimizer_states": False}):
         engine = BOTH.engine(shared_path, changed)
