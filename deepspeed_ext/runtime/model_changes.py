@@ -67,7 +67,8 @@ class ModelChanges:
         self._marks = self._read_marks()
 
     def before_forward(self) -> None:
-        """On stage 3 a resized embedding goes back to its old size, and forward may fail on that."""
+        """On stage 3. There a resized embedding goes back to its old size, and forward may fail on that."""
+        self.take_over_writes()  # those to partitions, before the weights are whole and can be written again
         for (name, module), rows in zip(self._embeddings.items(), self._rows, strict=True):
             if module.num_embeddings != rows:
                 raise UnsupportedError(

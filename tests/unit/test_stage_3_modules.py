@@ -208,3 +208,15 @@ def test_a_parametrized_weight_counts_as_written_only_when_it_is():
     with pytest.warns(UserWarning, match="a write to blocks.0.down.weight is lost"):
         train(engine, 1)
     assert bias.ds_persist and deepspeed_ext.full_param(bias).min() > 6
+
+
+def test_a_persistent_weight_is_written_when_gathered_and_then_directly():
+    engine = train(Setup(3).engine(make_optimizer=functools.partial(torch.optim.SGD, lr=1e-6)), 1)
+    bias = engine.module.blocks[0].down.bias
+    with torch.no_grad():
+        with deepspeed.zero.GatheredParameters(bias, modifier_rank=0):
+            bias.fill_(3.0)
+        engine(batch(0))
+        bias.add_(4.0)
+    train(engine, 1)
+    assert_close({"bias": deepspeed_ext.full_param(bias).detach().cpu()}, {"bias": torch.full((7,), 7.0)})
