@@ -90,6 +90,7 @@ IN_SOURCE = {
     "runtime.zero.stage3": "ds_grad_is_ready",
     "runtime.utils": "_backward_hook_managers preprocess_once_fn preprocess_per_tensor_fn",
     "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
+    "runtime.zero.stage_1_and_2": "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state",
 }
 SINCE = {
     "0.19.8": {"": "DualPipeVEngine", "runtime.zero.stage3": "is_optimized_parameter is_invalid_grad_norm"},

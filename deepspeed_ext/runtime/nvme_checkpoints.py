@@ -15,7 +15,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..errors import ArgumentError
 from ..log import listing, warn
 from ..patching import replaced
-from .compat import is_before
+from .releases import READS_WEIGHTS_OFFLINE
 from .stages.nvme import NvmeOptimizer
 from .stages.stage3 import Stage3Optimizer
 from .zero3 import disk
@@ -46,9 +46,9 @@ class NvmeCheckpoints(DeepSpeedEngine):
         with replaced(self, _frozen_files=self._offloaded_tensors(load_dir, tag, "frozen_")):
             has_state = kwargs.get("load_optimizer_states", True) and not kwargs.get("load_module_only")
             is_universal = self.load_universal_checkpoint()
-            if has_state or is_universal or not isinstance(self.optimizer, NvmeOptimizer) or not is_before("0.19.9"):
+            if has_state or is_universal or not isinstance(self.optimizer, NvmeOptimizer) or not READS_WEIGHTS_OFFLINE:
                 return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
-            # These releases would look for the weights with zero_to_fp32, which does not know the swap files.
+            # zero_to_fp32 does not know the swap files.
             path, client_state = super()._load_checkpoint(
                 load_dir, tag, *args, **kwargs | {"load_optimizer_states": True}
             )

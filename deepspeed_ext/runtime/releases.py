@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from deepspeed import comm
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
@@ -28,6 +29,9 @@ dualpipev: Any = None if is_before("0.19.8") else importlib.import_module("deeps
 
 # BF16_Optimizer asserts that the norm is above zero before 0.19.8. A norm this small clips nothing.
 SMALLEST_NORM = 1e-30 if is_before("0.19.8") else 0.0
+
+# Asked for the weights of a stage-3 checkpoint alone, these read them with zero_to_fp32.
+READS_WEIGHTS_OFFLINE = is_before("0.19.9")
 
 # Top-level config keys that not all releases have. Those that DeepSpeed has removed, it refuses by itself.
 REMOVED_KEYS = """
@@ -61,6 +65,11 @@ def features_with_own_path(engine: Any) -> dict[str, bool]:
 
 def replicated_kv_reducers(engine: Any) -> list[Any]:
     return [] if is_before("0.20.3") else engine._replicated_kv_reducers
+
+
+def can_release_without_writing(swapper: Any) -> bool:
+    """The pipelined swapper of the optimizer's state cannot in 0.19.6."""
+    return hasattr(swapper, "release_swap_buffers")
 
 
 class EngineOfAnyRelease(DeepSpeedEngine):
@@ -150,6 +159,15 @@ def _check_overflow_in_any_precision(optimizer: Any) -> Any:
     return type(optimizer)._overflow_check_and_loss_scale_update(optimizer)
 
 
+def _load_and_link_state(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """After a load, these have lost the links that `safe_get_full_optimizer_state` follows."""
+    type(optimizer).load_state_dict(optimizer, *args, **kwargs)
+    optimizer._hp_optimizer_states_linked = False
+    with optimizer._without_idle_groups():
+        if any(optimizer.optimizer.state.values()):
+            optimizer._lazy_init_hp_params_optimizer_state()
+
+
 def _scale_of_gradients(optimizer: Any, total_norm: torch.Tensor) -> Any:
     """What the step divides by. It is read off a gradient of 1, so that it is DeepSpeed's own."""
     one = torch.ones((), device=total_norm.device, requires_grad=True)
@@ -195,12 +213,14 @@ _METHODS_SINCE: dict[tuple[Any, str], dict[str, Callable[..., Any]]] = {
         "offload_states": _moving_partitions("offload_states"),
         "reload_states": _moving_partitions("reload_states"),
     },
+    ((DeepSpeedZeroOptimizer, BF16_Optimizer), "0.20"): {"load_state_dict": _load_and_link_state},
     (DeepSpeedZeroOptimizer_Stage3, "0.19.8"): {
         "check_overflow": _check_overflow,
         "_overflow_check_and_loss_scale_update": _check_overflow_in_any_precision,
     },
     (DeepSpeedZeroOptimizer_Stage3, "0.20"): {
         "_combined_grad_scale": _scale_of_gradients,
+        "_move_state_to_backup_optimizer": lambda optimizer: None,
         "_grad_accumulation_dtype": lambda optimizer, param: optimizer.gradient_accumulation_dtype,
     },
 }

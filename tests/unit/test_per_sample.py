@@ -30,6 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
 from deepspeed_ext.errors import ArgumentError, RankMismatchError, UnsupportedError, WindowError
+from deepspeed_ext.runtime.compat import is_before
 
 slow = pytest.mark.slow
 
@@ -131,6 +132,8 @@ RUNS = {
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.ranks(2)
 def test_checkpoints_in_training_and_in_a_probe(run, stage):
+    if run == "DeepSpeed's" and is_before("0.19.8") and DEVICE.type == "cpu":
+        pytest.skip("this DeepSpeed's checkpoint() needs a device with streams")
     engine, tokens = Setup(stage).engine(lambda: Tokens(RUNS[run]), zero_init=stage == 3), tokens_of(batch(0))
     target, each = target_of(engine), by_loop(seeded(Tokens), Setup(stage), tokens)
     with engine.probe("gain") as probe, engine.per_sample(against=target) as probed:

@@ -18,6 +18,7 @@ from ...errors import ArgumentError
 from ...gradients.statistics import measure
 from ...patching import replaced
 from ...reduction.layout import ShardLayout
+from ..releases import can_release_without_writing
 from ..zero3 import disk
 from .stage3 import Stage3, Stage3Optimizer
 
@@ -40,7 +41,7 @@ class NvmeOptimizer(Stage3Optimizer):
             with replaced(self, _swappable_optimizer_subgroup=lambda _: False):
                 yield
         finally:
-            if write or not hasattr(swapper, "release_swap_buffers"):  # the pipelined one of DeepSpeed 0.19.6
+            if write or not can_release_without_writing(swapper):
                 swapper.swap_out_optimizer_state(parameter=master, async_swap=False)
             else:
                 swapper.release_swap_buffers(parameter=master)
@@ -136,7 +137,7 @@ class NvmeOptimizer(Stage3Optimizer):
             self._clear_fp32_optimizer_param_groups()
         self.loss_scaler = state_dict[LOSS_SCALER]
         self.dynamic_loss_scale, self.overflow = state_dict["dynamic_loss_scale"], state_dict["overflow"]
-        getattr(self, "_move_state_to_backup_optimizer", lambda: None)()
+        self._move_state_to_backup_optimizer()
         if self.swap_optimizer:
             self.optimizer_swapper.purge_state()
 

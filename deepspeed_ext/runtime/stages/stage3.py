@@ -141,7 +141,7 @@ class Stage3(PartitionedStage):
 
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
         partition, numel = partition_of(layout.param), layout.stop - layout.start
-        return partition if numel == layout.chunk else partition[:numel]  # DeepSpeed 0.20.2 does not zero the padding
+        return partition if numel == layout.chunk else partition[:numel]  # the padding may hold anything
 
     def partitions(self) -> dict[int, torch.Tensor]:
         return self.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
