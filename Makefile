@@ -54,6 +54,8 @@ test-simulated: $(READY)
 	$(call unit,1) -p simulated $(ON_DEVICE)
 	$(call unit,2) -p simulated $(ON_DEVICE)
 	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE)) -m "not slow" tests/unit
+	$(call unit,2) -p simulated -k "(every_loop and z3) or (examples and simulated-device) or (twins and fp16)" \
+		$(patsubst %,tests/unit/test_%.py,lightning docs nvme_offload)
 
 test-all: test test-slow test-simulated
 
