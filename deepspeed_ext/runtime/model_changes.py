@@ -62,13 +62,14 @@ class ModelChanges:
         self._group_sizes: list[int] = []
         self._frozen: set[int] | None = None  # None before the window's first backward pass
         self._written: set[str] = set()
+        self._new_partitions: dict[Any, None] = {}  # written, and not yet taken over
         self._agreed: Findings | None = Findings([], [], "")
         self._frozen_everywhere: list[torch.Tensor] = []
         self._marks = self._read_marks()
 
     def before_forward(self) -> None:
         """On stage 3. There a resized embedding goes back to its old size, and forward may fail on that."""
-        self.take_over_writes()  # those to partitions, before the weights are whole and can be written again
+        self._note_writes_to_partitions()
         for (name, module), rows in zip(self._embeddings.items(), self._rows, strict=True):
             if module.num_embeddings != rows:
                 raise UnsupportedError(
@@ -133,14 +134,15 @@ class ModelChanges:
         """A checkpoint has set both copies."""
         self._marks = self._read_marks()
         self._written.clear()
+        self._new_partitions.clear()
 
     @torch.no_grad()
     def take_over_writes(self) -> None:
         """Or the next update would undo them. It does not communicate."""
         marks = self._read_marks()
-        if marks == self._marks:
+        if marks == self._marks and not self._new_partitions:
             return
-        parts, moved, partitioned = master_weights.parts_of(self._stage), [], []
+        parts, moved = master_weights.parts_of(self._stage), []
         names = {param: name for name, param in self._param_index.params.items()}
         for position, (param, old, new) in enumerate(zip(self._copied, self._marks, marks, strict=True)):
             if old == new:
@@ -152,14 +154,24 @@ class ModelChanges:
                     continue
                 if old[0] != new[0] and old[1] == new[1] and not was_only_parametrized(param, since=old[0]):
                     self._write_to_partition(name, param)
-                partitioned.append(param)
+                self._new_partitions[param] = None
             elif param.numel() >= (part := parts[param]).stop:  # else it is resized or offloaded
                 master_weights.take_over(part, param.reshape(-1)[part.start : part.stop])
                 self._written.add(name)
                 moved += [param] if old[1] != new[1] else []
-        master_weights.take_over_partitions(self._stage, partitioned)
+        master_weights.take_over_partitions(self._stage, list(self._new_partitions))
+        self._new_partitions.clear()
         master_weights.return_to_flat_buffer(self._stage, moved)
         self._marks = self._read_marks() if not any(map(is_gathered_by_user, self._copied)) else marks
+
+    def _note_writes_to_partitions(self) -> None:
+        """Forward makes weights whole, and a later write to one of those must be told apart.
+
+        The master weights wait, so that a write that is taken back after an evaluation costs them no digits.
+        """
+        for position, (param, new) in enumerate(zip(self._copied, self._read_marks(), strict=True)):
+            if new[1] != self._marks[position][1] and not is_gathered_by_user(param):
+                self._marks[position], self._new_partitions[param] = new, None
 
     def _read_marks(self) -> list[tuple[int, int]]:
         if self._adapter.zero_stage == 3:

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from harness import Net, Setup, assert_close, batch, micro_step, rank, train
+from harness import Net, Setup, assert_close, assert_identical, batch, master_weights, micro_step, rank, train, weights
 from language_models import llama, tokens
 from torch import nn
 
@@ -220,3 +220,15 @@ def test_a_persistent_weight_is_written_when_gathered_and_then_directly():
         bias.add_(4.0)
     train(engine, 1)
     assert_close({"bias": deepspeed_ext.full_param(bias).detach().cpu()}, {"bias": torch.full((7,), 7.0)})
+
+
+def test_evaluating_other_weights_costs_the_master_weights_no_digits():
+    engine, untouched = (train(Setup(3, "bf16").engine(), 2) for _ in range(2))
+    trained = weights(engine)
+    with torch.no_grad():
+        for factor in (0.5, 1):
+            with deepspeed.zero.GatheredParameters(list(engine.module.parameters()), modifier_rank=0):
+                for name, param in engine.module.named_parameters():
+                    param.copy_(trained[name] * factor)
+            engine(batch(0))
+    assert_identical(master_weights(train(engine, 1)), master_weights(train(untouched, 1)))
