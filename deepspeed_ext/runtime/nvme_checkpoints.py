@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, FROZEN_PARAM_FRAGMENTS, OPTIMIZER_STATE_DICT, PARAM_SHAPES
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.swap_tensor import optimizer_utils
+from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
+from ..comm.group import CommGroup
+from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError
 from ..log import listing, warn
 from ..patching import replaced
@@ -23,6 +27,7 @@ from .zero3 import disk
 
 class NvmeCheckpoints(DeepSpeedEngine):
     _frozen_files: Path | None = None  # while a checkpoint is loaded
+    _saved_config: dict[str, Any] = {}  # noqa: RUF012  (of the checkpoint that was read last; replaced, never changed)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_our_stage_3() or self.load_universal_checkpoint():
@@ -44,9 +49,7 @@ class NvmeCheckpoints(DeepSpeedEngine):
 
     def _load_checkpoint(self, load_dir: str, tag: str, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, _frozen_files=self._offloaded_tensors(load_dir, tag, "frozen_")):
-            has_state = kwargs.get("load_optimizer_states", True) and not kwargs.get("load_module_only")
-            is_universal = self.load_universal_checkpoint()
-            if has_state or is_universal or not isinstance(self.optimizer, NvmeOptimizer) or not READS_WEIGHTS_OFFLINE:
+            if kwargs.get("load_optimizer_states", True) or not self._must_read_weights_itself(load_dir, tag):
                 return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
             # zero_to_fp32 does not know the swap files.
             path, client_state = super()._load_checkpoint(
@@ -58,6 +61,7 @@ class NvmeCheckpoints(DeepSpeedEngine):
 
     def load_module_state_dict(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._has_our_stage_3():
+            self._saved_config = checkpoint.get("ds_config", self._saved_config)
             if self._frozen_files is not None and self._frozen_files.parent.is_dir():
                 self._check_sub_groups(checkpoint.get(PARAM_SHAPES))
             if fragments := checkpoint.get(FROZEN_PARAM_FRAGMENTS):
@@ -66,9 +70,18 @@ class NvmeCheckpoints(DeepSpeedEngine):
 
     def _get_all_zero_checkpoints(self, load_dir: str, tag: str) -> Any:
         state_dicts = super()._get_all_zero_checkpoints(load_dir, tag)
-        if state_dicts and self._has_our_stage_3() and (folder := self._offloaded_tensors(load_dir, tag)).is_dir():
-            self._map_swap_files(state_dicts[torch.distributed.get_rank(self.optimizer.dp_process_group)], folder)
+        # Not by the folder, which an earlier checkpoint may have left under the same tag.
+        offload = (self._saved_config.get("zero_optimization") or {}).get("offload_optimizer") or {}
+        if state_dicts and self._has_our_stage_3() and offload.get("device") == "nvme":
+            group = CommGroup.of(self.optimizer.dp_process_group)
+            missing = self._map_swap_files(state_dicts[group.rank], self._offloaded_tensors(load_dir, tag))
+            if path := max(RankSync.of(group).collect(missing)):
+                raise ArgumentError(f"The checkpoint was saved with NVMe offload, and {path} is missing or cut short.")
         return state_dicts
+
+    def _must_read_weights_itself(self, load_dir: str, tag: str) -> bool:
+        has_nvme = isinstance(self.optimizer, NvmeOptimizer) or self._offloaded_tensors(load_dir, tag).is_dir()
+        return READS_WEIGHTS_OFFLINE and has_nvme and self._has_our_stage_3() and not self.load_universal_checkpoint()
 
     def _has_our_stage_3(self) -> bool:
         return isinstance(self.optimizer, Stage3Optimizer)
@@ -108,17 +121,21 @@ class NvmeCheckpoints(DeepSpeedEngine):
             )
         return done
 
-    def _map_swap_files(self, state_dict: dict[str, Any], folder: Path) -> None:
-        """A file has the number that its sub-group had in the process that saved it."""
+    def _map_swap_files(self, state_dict: dict[str, Any], folder: Path) -> str:
+        """Returns the first file that is missing. A file has the number that its sub-group had when it was saved."""
         optimizer, masters = self.optimizer, state_dict[FP32_FLAT_GROUPS]
         states = state_dict[OPTIMIZER_STATE_DICT]["state"].values()
         tensors = [*masters, *(value for state in states for value in state.values() if hasattr(value, "ds_id"))]
         groups = {master.ds_id: group for group, master in enumerate(masters)}
+        smallest = max(optimizer_utils.MIN_AIO_BYTES, get_aio_config(self._saved_config)["block_size"])
         for tensor in tensors:
             group, path = groups[tensor.ds_id.rpartition("-")[2]], folder / f"{tensor.ds_id}.tensor.swp"
             numel = optimizer.fp16_partitioned_groups_flat_numel[group]
-            if path.exists() and path.stat().st_size >= numel * tensor.element_size():
+            size = numel * tensor.element_size()
+            # A smaller one's file is another run's. A larger one may have its size and be a view of a reused buffer.
+            if size >= smallest and path.exists() and path.stat().st_size >= size:
                 mapped = torch.from_file(str(path), shared=False, size=numel, dtype=tensor.dtype)
                 tensor.data = mapped if optimizer._swappable_optimizer_subgroup(group) else mapped.clone()
             elif tensor.numel() != numel:
-                raise ArgumentError(f"The checkpoint was saved with NVMe offload, and {path} is missing or cut short.")
+                return str(path)
+        return ""

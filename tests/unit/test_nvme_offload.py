@@ -311,6 +311,17 @@ def test_a_new_engine_resumes_to_the_bit(saver, loader, shared_path):
     loader.assert_swapped(resumed)
 
 
+def test_swap_files_that_an_earlier_checkpoint_left_under_the_tag_are_ignored(shared_path):
+    first = train(BOTH.engine(shared_path), 1)
+    first.save_checkpoint(shared_path / "saved", "last")
+    later = train(IN_MEMORY.engine(shared_path), 3)
+    for old, new in zip(*(each.optimizer.fp32_partitioned_groups_flat for each in (first, later)), strict=True):
+        new.ds_id = old.ds_id  # as in a new process
+    later.save_checkpoint(shared_path / "saved", "last")
+    (resumed := IN_MEMORY.engine(shared_path)).load_checkpoint(shared_path / "saved")
+    assert_identical(master_weights(resumed), master_weights(later))
+
+
 def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
     saved = shared_path / "saved"
     first = train(BOTH.engine(shared_path, zero={"stage3_gather_16bit_weights_on_model_save": True}), 1)
@@ -326,7 +337,8 @@ def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
         assert not any(engine.optimizer.state.values())
     with pytest.raises(ArgumentError, match="sub_group_size"):
         BOTH.engine(shared_path, zero={"sub_group_size": 4000}).load_checkpoint(saved)
-    next((saved / f"tag/offloaded_tensors/rank0{rank()}").glob("momentum*")).unlink()
+    if rank() == 1:
+        next((saved / "tag/offloaded_tensors/rank01").glob("momentum*")).unlink()
     with pytest.raises(ArgumentError, match=r"momentum_buffer.* is missing"):
         engine.load_checkpoint(saved)
 
