@@ -22,6 +22,7 @@ from .compat import check_instance
 from .construction import Construction
 from .engine_api import EngineApi
 from .nvme_checkpoints import NvmeCheckpoints
+from .releases import known_faults
 from .stock_path import feature_with_own_path
 from .tether import Tether
 from .training import Training, build_training
@@ -55,6 +56,8 @@ class Engine(EngineApi, OptimizerLayout, NvmeCheckpoints, Construction):
         super().__init__(*args, **kwargs)
         check_instance(self)
         self._adapter, self._patches = EngineAdapter(self), Patches()
+        for fault in known_faults(self):
+            warn(fault)
         self._stock_feature = feature_with_own_path(self._adapter)
         if self._stock_feature is None:
             self._support_torch_style_backward = True

@@ -7,6 +7,7 @@ engine of ours lives. `compat.SINCE` makes sure that a newer release has each na
 import contextlib
 import functools
 import importlib
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from deepspeed import comm
+from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
@@ -63,6 +65,32 @@ def features_with_own_path(engine: Any) -> dict[str, bool]:
     }
 
 
+def known_faults(engine: Any) -> list[str]:
+    """Wrong numbers that this release would give this engine, in code that we leave to DeepSpeed."""
+    clips, stage = engine.gradient_clipping() > 0, engine.zero_optimization_stage()
+    with_experts = clips and engine.has_moe_layers and stage == 0
+    is_16_bit = engine.fp16_enabled() or engine.bfloat16_enabled()
+    faults = [
+        (
+            "0.19.8",
+            with_experts and isinstance(engine.optimizer, FP16_Optimizer),
+            "clips by the norm of experts' weights",
+        ),
+        ("0.20.2", with_experts and not is_16_bit, "clips by a norm that leaves out other ranks' experts"),
+        ("0.19.8", clips and stage == 3 and engine.autotp_size() > 1, "may clip by a norm that misses some gradients"),
+        (
+            "0.20.2",
+            stage == 3 and engine.zero_partial_offload() < 1,
+            'keeps the first learning rate for what an offload "ratio" leaves on the device',
+        ),
+    ]
+    return [
+        f"this release of DeepSpeed {fault}. Upgrade to {mended} or newer."
+        for mended, applies, fault in faults
+        if applies and is_before(mended)
+    ]
+
+
 def replicated_kv_reducers(engine: Any) -> list[Any]:
     return [] if is_before("0.20.3") else engine._replicated_kv_reducers
 
@@ -84,6 +112,21 @@ class EngineOfAnyRelease(DeepSpeedEngine):
         def _get_zero_frozen_param_attributes(self, attr_func: Any) -> Any:
             with _empty_parameters_frozen(self.module):
                 return super()._get_zero_frozen_param_attributes(attr_func)
+
+    if READS_WEIGHTS_OFFLINE:
+
+        def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+            """At stage 3, `load_module_only` would leave the trained weights out."""
+            call = inspect.signature(super().load_checkpoint).bind(*args, **kwargs)
+            if call.arguments.get("load_module_only") and self.zero_optimization_partition_weights():
+                call.arguments["load_optimizer_states"] = False
+            return super().load_checkpoint(*call.args, **call.kwargs)
+
+        def _load_checkpoint(self, load_dir: str, tag: str, *args: Any, **kwargs: Any) -> Any:
+            """The weights would be the latest checkpoint's, whatever the tag."""
+            read = functools.partial(engine_module.get_fp32_state_dict_from_zero_checkpoint, tag=str(tag))
+            with replaced(engine_module, get_fp32_state_dict_from_zero_checkpoint=read):
+                return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
 
     if is_before("0.20"):  # these leave their hooks on the model, and destroy the engine again when it is deleted
 

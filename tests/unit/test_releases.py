@@ -7,8 +7,9 @@ import math
 import deepspeed
 import pytest
 import torch
+from deepspeed.moe.layer import MoE
 from deepspeed.utils import safe_get_full_grad
-from harness import EACH_STORAGE, Setup, assert_identical, batch, rank, train, weights
+from harness import EACH_STORAGE, Setup, assert_identical, batch, master_weights, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.runtime import compat
@@ -53,6 +54,26 @@ def test_safe_get_full_grad_after_offloading_and_clipping(stage):
         engine.step()
     found = {name: safe_get_full_grad(engine.module.get_parameter(name)) for name in expected}
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("options", [{"load_module_only": True}, {"load_optimizer_states": False}], ids=str)
+def test_the_weights_alone_come_from_the_tag_that_is_asked_for(options, shared_path):
+    engine, fresh = train(Setup(3).engine(), 1), Setup(3).engine()
+    engine.save_checkpoint(shared_path, "earlier")
+    expected = weights(engine)
+    train(engine, 1).save_checkpoint(shared_path, "later")
+    fresh.load_checkpoint(shared_path, "earlier", **options)
+    assert_identical(weights(fresh), expected)
+    assert_identical(master_weights(fresh), expected)
+
+
+def test_a_fault_that_is_left_to_an_old_release_gets_a_warning(recwarn):
+    def make_model():
+        return MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2)
+
+    Setup(0, clip=1.0).engine(make_model)
+    warned = ["leaves out other ranks' experts. Upgrade to 0.20.2" in str(each.message) for each in recwarn]
+    assert any(warned) == compat.is_before("0.20.2")
 
 
 def test_a_destroyed_engine_leaves_the_model_to_the_next():
