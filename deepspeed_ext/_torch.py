@@ -30,7 +30,7 @@ PRIVATE_NAMES = """
     _C._DisableFuncTorch
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
-    autograd._get_sequence_nr autograd.graph.Node._sequence_nr ops.aten.mm.default._schema utils._device
+    autograd._get_sequence_nr _C._FunctionBase._sequence_nr ops.aten.mm.default._schema utils._device
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
 OF_MODULES = ["_buffers", "_parameters"]
