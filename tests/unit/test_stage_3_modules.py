@@ -155,7 +155,8 @@ def test_a_returned_bias_becomes_the_callers_external_parameter():
 def test_torchscript_works_and_destroy_undoes_every_patch():
     engine = train(Setup(3).engine(), 1)
     model, optimizer, x = engine.module, engine.optimizer, torch.ones(1, 2)
-    assert torch.equal(torch.jit.script(layer := nn.Linear(2, 2))(x), layer(x))
+    if hasattr(torch.jit, "script"):  # torch 2.16 has removed it
+        assert torch.equal(torch.jit.script(layer := nn.Linear(2, 2))(x), layer(x))
     engine.destroy()
     assert torch.nn.functional.linear is zero3_linear_wrap
     for each in (optimizer, optimizer.parameter_offload, model.embed._parameters, model.frozen.bias.ds_tensor):
