@@ -67,7 +67,7 @@ def features_with_own_path(engine: Any) -> dict[str, bool]:
 
 def known_faults(engine: Any) -> list[str]:
     """Wrong numbers that this release would give this engine, in code that we leave to DeepSpeed."""
-    clips, stage = engine.gradient_clipping() > 0, engine.zero_optimization_stage()
+    clips, stage = bool(engine.gradient_clipping()), engine.zero_optimization_stage()
     with_experts = clips and engine.has_moe_layers and stage == 0
     is_16_bit = engine.fp16_enabled() or engine.bfloat16_enabled()
     faults = [

@@ -6,7 +6,7 @@ import warnings
 import deepspeed
 import pytest
 from config_files import CLEAN, SAVED_AS
-from harness import Net, assert_identical, initialize, rank, seeded, train, weights
+from harness import Net, assert_identical, batch, initialize, rank, seeded, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.runtime import compat
@@ -79,3 +79,7 @@ def test_an_unsupported_deepspeed_is_refused(monkeypatch):
     monkeypatch.delattr(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3, "_post_step")
     with pytest.raises(DeepSpeedExtError, match=rf"{compat.SUPPORTED}.*has no _post_step"):
         start(CLEAN)
+
+
+def test_an_engine_without_an_optimizer_takes_null_for_clipping():
+    assert start({"train_micro_batch_size_per_gpu": 2, "gradient_clipping": None})(batch(0)).isfinite()
