@@ -78,7 +78,9 @@ class Call {
   void check_placement(const Tensor& tensor) const {
     STD_TORCH_CHECK(on_cuda_ ? tensor.is_cuda() && tensor.get_device_index() == device_ : tensor.is_cpu(),
                     "all tensors must be on one CPU or CUDA device");
-    STD_TORCH_CHECK(tensor.layout() == torch::headeronly::Layout::Strided, "tensors must be dense");
+    int32_t layout;  // Tensor has no layout() in torch 2.10
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+    STD_TORCH_CHECK(layout == aoti_torch_layout_strided(), "tensors must be dense");
   }
 
   static Dtype dtype_of(const Tensor& tensor) {

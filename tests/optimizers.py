@@ -56,7 +56,8 @@ def galore(params):
 
 
 def collection():
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         import pytorch_optimizer
     return pytorch_optimizer
 

@@ -86,6 +86,7 @@ IN_SOURCE = {
         ds_zero_param_process_group ds_""",
     "runtime.swap_tensor.optimizer_utils": "swap_params_info unswapped_gradients release_memory purge_state",
     "runtime.swap_tensor.partitioned_param_swapper": "available_swap_in_buffers remove_partition_and_release_buffers",
+    "runtime.engine": "ds_config",
     "runtime.zero.parameter_offload": "ds_param_alias",
     "runtime.zero.stage3": "ds_grad_is_ready",
     "runtime.utils": "_backward_hook_managers preprocess_once_fn preprocess_per_tensor_fn",
