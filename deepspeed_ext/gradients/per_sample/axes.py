@@ -236,6 +236,8 @@ def rule_for_operator(operator: Any, name: str) -> Rule:
         return _OPERATORS[name]
     if torch.Tag.pointwise in operator.tags or name.endswith("like"):
         return pointwise
+    if name.startswith("scaled_dot_product"):  # the fused kernels, which older torch shows in place of the function
+        return _attention
     if "_pad" in name and name.endswith("d"):
         return _pad
     if "pool" in name or "upsample" in name:
