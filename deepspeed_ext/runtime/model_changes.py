@@ -180,6 +180,8 @@ class ModelChanges:
 
     def _write_to_partition(self, name: str, param: Any) -> None:
         if is_partitioned(param) or not param.ds_persist:
+            if self._stage.group_of(param).rank * param.ds_tensor.ds_numel >= param.ds_numel:
+                return  # this rank has only padding, which `GatheredParameters` need not write
             return self._warn(
                 f"a write to {name} is lost, because ZeRO-3 has it partitioned. Write inside `with "
                 "deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank.",

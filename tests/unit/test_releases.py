@@ -76,6 +76,14 @@ def test_a_fault_that_is_left_to_an_old_release_gets_a_warning(recwarn):
     assert any(warned) == compat.is_before("0.20.2")
 
 
+@pytest.mark.filterwarnings("error:deepspeed_ext")
+def test_a_gathered_write_to_a_weight_of_which_this_rank_has_nothing_is_not_called_lost():
+    engine = train(Setup(3, persist_below=0).engine(), 1)
+    with torch.no_grad(), deepspeed.zero.GatheredParameters(engine.module.gain, modifier_rank=0):
+        engine.module.gain.fill_(5.0)
+    assert master_weights(train(engine, 1))["gain"] > 4
+
+
 def test_a_destroyed_engine_leaves_the_model_to_the_next():
     first = train(Setup(2).engine(), 1)
     first.destroy()
