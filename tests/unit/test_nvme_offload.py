@@ -29,6 +29,7 @@ from nvme import SMALLEST_SWAP, Nvme, Wide, adam, tokens_of
 
 import deepspeed_ext
 from deepspeed_ext.errors import ArgumentError, UnsupportedError
+from deepspeed_ext.runtime.compat import is_before
 from deepspeed_ext.runtime.zero3 import disk
 from deepspeed_ext.verify.check import check
 from deepspeed_ext.verify.config import adapt
@@ -39,6 +40,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.ranks(2), pytest.mark.timeout(300, f
 BOTH = Nvme()
 PIPELINED = Nvme(pipelined=True, max_in_cpu=4000)
 ONLY_STATE, ONLY_PARAMS = Nvme(params="none"), Nvme(state="none")
+# Here DeepSpeed 0.19.6 fails an assertion as it prefetches, or ends with other weights than the twin.
+STOCK_SWAPS_WELL = not is_before("0.20")
 UP, FROZEN = "blocks.1.up.weight", "frozen.weight"
 
 
@@ -112,6 +115,11 @@ def test_one_rank_and_three(shared_path):
 )
 def test_training_is_deepspeeds(setup, make_optimizer, options, shared_path):
     """DeepSpeed needs a buffer for each weight that is whole."""
+    if not STOCK_SWAPS_WELL:
+        twin = setup.but(precision="bf16" if "torch_autocast" in options else "fp32").twin(Wide, make_optimizer)
+        ours = train(setup.engine(shared_path, Wide, make_optimizer, **options), 3)
+        expected = {name: param.detach() for name, param in twin.train(3).params.items()}
+        return assert_close(weights(ours), expected, twin.setup.precision, slack=5)
     stock = train(setup.but(buffers=12).engine(shared_path, Wide, make_optimizer, stock=True, **options), 3)
     ours = train(setup.engine(shared_path, Wide, make_optimizer, **options), 3)
     if "torch_autocast" in options:
@@ -275,7 +283,8 @@ def test_whole_parameters_need_the_state_in_memory(shared_path, caplog):
 
     stock = train(ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor, stock=True), 2)
     flat = train(ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor), 2)
-    assert_close(weights(flat), weights(stock))
+    if STOCK_SWAPS_WELL:
+        assert_close(weights(flat), weights(stock))
     assert rank() or "does not support NVMe offload of the optimizer" in caplog.text
     with pytest.raises(UnsupportedError, match="NVMe offload of the optimizer"):
         ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor, ext={"optimizer_layout": "whole"})
@@ -343,6 +352,7 @@ def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
         engine.load_checkpoint(saved)
 
 
+@pytest.mark.skipif(not STOCK_SWAPS_WELL, reason="DeepSpeed's own engine fails")
 @pytest.mark.parametrize("setup", [BOTH.but(buffers=12), PIPELINED.but(buffers=12)], ids=str)
 def test_checkpoints_load_both_ways(setup, shared_path):
     stock = train(setup.engine(shared_path, make_optimizer=adam, stock=True), 2)
