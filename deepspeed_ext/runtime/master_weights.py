@@ -77,9 +77,9 @@ def take_over(part: Part, written: torch.Tensor) -> None:
     master.copy_(torch.where(master.to(written.dtype) == written, master, written))
 
 
-def take_over_partitions(stage: Stage, params: list[Any]) -> None:
+def take_over_partitions(stage: Stage, written: set[torch.Tensor]) -> None:
     """On stage 3. It goes by sub-groups, because one on NVMe is read and written as a whole."""
-    parts, written = parts_of(stage) if params else {}, set(params)
+    parts = parts_of(stage) if written else {}
     for group, members in enumerate(stage.optimizer.fp16_groups if parts else ()):
         if members := [param for param in members if param in written]:
             with stage.optimizer.state_in_memory(group):

@@ -62,7 +62,7 @@ class ModelChanges:
         self._group_sizes: list[int] = []
         self._frozen: set[int] | None = None  # None before the window's first backward pass
         self._written: set[str] = set()
-        self._new_partitions: dict[Any, None] = {}  # written, and not yet taken over
+        self._new_partitions: set[torch.Tensor] = set()  # written, and not yet taken over
         self._agreed: Findings | None = Findings([], [], "")
         self._frozen_everywhere: list[torch.Tensor] = []
         self._marks = self._read_marks()
@@ -154,12 +154,12 @@ class ModelChanges:
                     continue
                 if old[0] != new[0] and old[1] == new[1] and not was_only_parametrized(param, since=old[0]):
                     self._write_to_partition(name, param)
-                self._new_partitions[param] = None
+                self._new_partitions.add(param)
             elif param.numel() >= (part := parts[param]).stop:  # else it is resized or offloaded
                 master_weights.take_over(part, param.reshape(-1)[part.start : part.stop])
                 self._written.add(name)
                 moved += [param] if old[1] != new[1] else []
-        master_weights.take_over_partitions(self._stage, list(self._new_partitions))
+        master_weights.take_over_partitions(self._stage, self._new_partitions)
         self._new_partitions.clear()
         master_weights.return_to_flat_buffer(self._stage, moved)
         self._marks = self._read_marks() if not any(map(is_gathered_by_user, self._copied)) else marks
@@ -171,7 +171,8 @@ class ModelChanges:
         """
         for position, (param, new) in enumerate(zip(self._copied, self._read_marks(), strict=True)):
             if new[1] != self._marks[position][1] and not is_gathered_by_user(param):
-                self._marks[position], self._new_partitions[param] = new, None
+                self._marks[position] = new
+                self._new_partitions.add(param)
 
     def _read_marks(self) -> list[tuple[int, int]]:
         if self._adapter.zero_stage == 3:

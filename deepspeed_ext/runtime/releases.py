@@ -92,7 +92,7 @@ def known_faults(engine: Any) -> list[str]:
 
 
 def replicated_kv_reducers(engine: Any) -> list[Any]:
-    return [] if is_before("0.20.3") else engine._replicated_kv_reducers
+    return getattr(engine, "_replicated_kv_reducers", [])  # DeepSpeed has them from 0.20.3
 
 
 def can_release_without_writing(swapper: Any) -> bool:

@@ -15,7 +15,6 @@ from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, LOSS_SCALER, OPTIMI
 
 from ...comm.context import CommContext
 from ...errors import ArgumentError
-from ...gradients.statistics import measure
 from ...patching import replaced
 from ...reduction.layout import ShardLayout
 from ..releases import can_release_without_writing
@@ -24,10 +23,6 @@ from .stage3 import Stage3, Stage3Optimizer
 
 
 class NvmeOptimizer(Stage3Optimizer):
-    def grads_of(self, sub_group_id: int) -> list[torch.Tensor]:
-        partitions = self._stage.partitions()
-        return [partitions[param.ds_id] for param in self.fp16_groups[sub_group_id]]
-
     @contextlib.contextmanager
     def state_in_memory(self, sub_group_id: int, write: bool = True) -> Iterator[None]:
         """Outside a step nothing may stay in flight, because the next call may be for any sub-group."""
@@ -56,8 +51,7 @@ class NvmeOptimizer(Stage3Optimizer):
         """See Note [Gradients under NVMe offload]."""
         with contextlib.ExitStack() as undo:
             for group in filter(self._swappable_optimizer_subgroup, range(len(self.fp16_groups))):
-                grads = self.grads_of(group)[0].as_strided((self.fp16_partitioned_groups_flat_numel[group],), (1,))
-                self._swap_info(group).unswapped_gradients = {0: grads}
+                self._swap_info(group).unswapped_gradients = {0: self._flat_grad_of(group)}
                 undo.callback(self._swap_info(group).release_unswapped_gradients)
             return super()._update(closure)
 
@@ -147,8 +141,8 @@ class NvmeStage(Stage3):
 
     def measure_weights(self, layouts: Sequence[ShardLayout | None], comm: CommContext) -> torch.Tensor:
         """One at a time, because together they may not fit in memory."""
-        nothing = torch.empty(0, device=comm.device)
-        return torch.cat([measure([self.own_weights(each) if each else nothing], comm, False) for each in layouts])
+        measure = super().measure_weights
+        return torch.cat([measure([each], comm) for each in layouts])
 
     def _has_store_in_master(self, sub_group_id: int) -> bool:
         is_swapped = self.optimizer._swappable_optimizer_subgroup(sub_group_id)

@@ -50,8 +50,8 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
 
     def _flat_grad_of(self, sub_group_id: int) -> torch.Tensor:
         """The partitions of a sub-group already lie side by side."""
-        first = self.averaged_gradients[sub_group_id][0]
-        return first.as_strided((self.fp32_partitioned_groups_flat[sub_group_id].numel(),), (1,))
+        first = self._stage.partitions()[self.fp16_groups[sub_group_id][0].ds_id]
+        return first.as_strided((self.fp16_partitioned_groups_flat_numel[sub_group_id],), (1,))
 
     def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
         if self._needs_no_scaling():
