@@ -237,7 +237,7 @@ class Engine(EngineApi, OptimizerLayout, NvmeCheckpoints, Construction):
         load = super().load_checkpoint
         if training.fetcher is not None and self.basic_optimizer is None:
             load = functools.partial(load_weights_only, self, load)
-        with training.changes.frozen_as_at_start():
+        with training.changes.loading():
             path, client_state = load(*args, **kwargs)
         if path is not None:
             training.accumulation.roll_back()

@@ -130,6 +130,16 @@ class ModelChanges:
                 param.requires_grad_(not param.requires_grad)
             yield
 
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            with self.frozen_as_at_start():
+                yield
+        except BaseException:
+            if self._adapter.zero_stage == 3:  # DeepSpeed's load writes to the empty weights, which loses nothing
+                self._marks = [(new[0], old[1]) for old, new in zip(self._marks, self._read_marks(), strict=True)]
+            raise
+
     def forget_writes(self) -> None:
         """A checkpoint has set both copies."""
         self._marks = self._read_marks()

@@ -323,14 +323,30 @@ def test_a_new_engine_resumes_to_the_bit(saver, loader, shared_path):
 def test_swap_files_that_an_earlier_checkpoint_left_under_the_tag_are_ignored(shared_path):
     first = train(BOTH.engine(shared_path), 1)
     first.save_checkpoint(shared_path / "saved", "last")
-    later = train(IN_MEMORY.engine(shared_path), 3)
+    later = train(IN_MEMORY.engine(shared_path, stock=True), 3)
     for old, new in zip(*(each.optimizer.fp32_partitioned_groups_flat for each in (first, later)), strict=True):
         new.ds_id = old.ds_id  # as in a new process
     later.save_checkpoint(shared_path / "saved", "last")
     (resumed := IN_MEMORY.engine(shared_path)).load_checkpoint(shared_path / "saved")
     assert_identical(master_weights(resumed), master_weights(later))
+    (evaluator := IN_MEMORY.engine(shared_path, make_optimizer=None)).load_checkpoint(shared_path / "saved")
+    assert_identical(weights(evaluator), weights(later))
 
 
+@pytest.mark.parametrize("setup", [BOTH, ONLY_PARAMS], ids=str)
+def test_a_checkpoint_replaces_an_earlier_one_under_its_tag(setup, shared_path):
+    engine = setup.engine(shared_path, make_optimizer=adam)
+    for number in range(2):
+        train(engine, 1, start=number).save_checkpoint(shared_path / "saved", "last")
+    # Here the ranks load one after the other.
+    resumed = setup.engine(shared_path, changed, adam, zero={"pipeline_loading_checkpoint": True})
+    resumed.load_checkpoint(shared_path / "saved")
+    assert_identical(master_weights(train(resumed, 1, start=2)), master_weights(train(engine, 1, start=2)))
+    with pytest.raises(UnsupportedError, match="only by an engine with an optimizer"):
+        IN_MEMORY.engine(shared_path, make_optimizer=None).load_checkpoint(shared_path / "saved")
+
+
+@pytest.mark.filterwarnings("error:deepspeed_ext")
 def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
     saved = shared_path / "saved"
     first = train(BOTH.engine(shared_path, zero={"stage3_gather_16bit_weights_on_model_save": True}), 1)
@@ -339,17 +355,19 @@ def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
     exported, expected = torch.load(shared_path / "model.pt"), weights(first)
     assert_identical({name: exported[name].to(value) for name, value in expected.items()}, expected)
     first.save_checkpoint(saved, "tag")
+    if rank() == 1:
+        next((saved / "tag/offloaded_tensors/rank01").glob("momentum*")).unlink()
     for options in ({"load_module_only": True}, {"load_optimizer_states": False}):
         engine = BOTH.engine(shared_path, changed)
         engine.load_checkpoint(saved, **options)
         assert_identical(master_weights(engine), master_weights(first))
         assert not any(engine.optimizer.state.values())
-    with pytest.raises(ArgumentError, match="sub_group_size"):
-        BOTH.engine(shared_path, zero={"sub_group_size": 4000}).load_checkpoint(saved)
-    if rank() == 1:
-        next((saved / "tag/offloaded_tensors/rank01").glob("momentum*")).unlink()
-    with pytest.raises(ArgumentError, match=r"momentum_buffer.* is missing"):
-        engine.load_checkpoint(saved)
+    for zero, cause in (({"sub_group_size": 4000}, "sub_group_size"), ({}, r"momentum_buffer.* is missing")):
+        engine = train(BOTH.engine(shared_path, changed, zero=zero), 2)
+        with pytest.raises(ArgumentError, match=cause):
+            engine.load_checkpoint(saved)
+        assert engine.global_steps == 2
+        BOTH.twin(changed).train(3).assert_weights(train(engine, 1, start=2))
 
 
 @pytest.mark.skipif(not STOCK_SWAPS_WELL, reason="DeepSpeed's own engine fails")

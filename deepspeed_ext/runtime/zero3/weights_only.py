@@ -5,17 +5,18 @@ The weights lie in the optimizer's files, which DeepSpeed can load only into an 
 
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 from ...errors import ArgumentError, UnsupportedError
 from ...log import listing
 from ...patching import replaced
+from .disk import has_swap_files
 from .params import full_shape
 
 
@@ -28,11 +29,12 @@ def load_weights_only(engine: DeepSpeedEngine, load_checkpoint: Callable[..., An
         raise ArgumentError("On stage 3, load_checkpoint() takes a custom_load_fn only if the engine has an optimizer.")
 
     def keep_state(checkpoint: dict[str, Any], **unused: Any) -> None:
+        frozen = (checkpoint.get(FROZEN_PARAM_FRAGMENTS) or {}).values()
+        if has_swap_files(checkpoint) or not all(fragment.dim() for fragment in frozen):  # stand-ins have none
+            raise UnsupportedError("A checkpoint with NVMe offload can be loaded only by an engine with an optimizer.")
         state.update(checkpoint["module"])
 
     def load_model(load_dir: str, tag: str, **unused: Any) -> bool:
-        if Path(load_dir, str(tag), "offloaded_tensors").exists():
-            raise UnsupportedError("A checkpoint with NVMe offload can be loaded only by an engine with an optimizer.")
         weights = get_fp32_state_dict_from_zero_checkpoint(load_dir, tag, lazy_mode=True)
         _load(engine.module, state, weights, given["load_module_strict"])
         return True
