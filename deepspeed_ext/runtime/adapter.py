@@ -13,6 +13,8 @@ from ..gradients.window import Window
 from ..patching import replaced
 from .releases import replicated_kv_reducers
 
+LOWEST_AUTOCAST_SCALE = 1.0
+
 _adapters: "weakref.WeakKeyDictionary[EngineAdapter, None]" = weakref.WeakKeyDictionary()
 
 
@@ -199,8 +201,8 @@ class EngineAdapter:
     def lowest_loss_scale(self) -> float | None:
         """None unless the scale is dynamic."""
         engine = self.engine
-        if engine.torch_autocast_z0_gradscaler is not None:
-            return 1.0
+        if engine.torch_autocast_z0_gradscaler or getattr(self.optimizer, "torch_autocast_gradscaler", None):
+            return LOWEST_AUTOCAST_SCALE
         is_dynamic = engine.fp16_enabled() and engine.dynamic_loss_scale()
         return float(engine._config.float16_config.min_loss_scale) if is_dynamic else None
 

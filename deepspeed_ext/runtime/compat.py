@@ -38,9 +38,10 @@ OF_MODULES_AND_CLASSES = {
     "runtime.zero.stage_1_and_2": "all_gather_dp_groups",
     "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """
         check_overflow _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
-        has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping""",
+        has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping
+        _optimizer_step""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
-        _restore_from_bit16_weights
+        _restore_from_bit16_weights _optimizer_step
         _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
         _get_fp32_opt_state_partition _rigid_load_state_dict _reassign_or_swap_out_partitioned_parameters
         _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
@@ -70,11 +71,13 @@ OF_INSTANCES = {
     "DeepSpeedZeroOptimizer": """
         _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
         offload_gradient_dict check_grad_overflow use_grad_accum_attribute averaged_gradients
-        _param_slice_mappings elastic_checkpoint _build_compact_grad_partition_buffer""",
+        _param_slice_mappings elastic_checkpoint _build_compact_grad_partition_buffer
+        torch_autocast_gradscaler custom_loss_scaler external_loss_scale""",
     "DeepSpeedZeroOptimizer_Stage3": """
         _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients
-        _combined_grad_scale _grad_accumulation_dtype""",
+        _combined_grad_scale _grad_accumulation_dtype
+        torch_autocast_gradscaler custom_loss_scaler external_loss_scale""",
     "DeepSpeedZeRoOffload": """
         _prefetch_bucket_sz _max_reuse_distance_in_numel _max_available_parameters_in_numel forward_hooks
         backward_hooks""",

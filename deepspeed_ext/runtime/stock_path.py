@@ -27,7 +27,6 @@ def feature_with_own_path(adapter: EngineAdapter) -> str | None:
         "quantized gradients": zero.zero_quantized_gradients,
         "quantized weights": zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights,
         "Muon under ZeRO": stage > 0 and is_deepspeeds_muon(engine.basic_optimizer),
-        "fp16 torch_autocast under ZeRO": getattr(optimizer, "torch_autocast_gradscaler", None) is not None,
         "offloaded 16-bit master gradients with fp32 accumulation": (
             engine.zero_use_cpu_optimizer() and master_dtype != torch.float32 == engine.get_data_types()[1]
         ),

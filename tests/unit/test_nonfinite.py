@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Net, Setup, assert_identical, batch, rank, train, weights
+from harness import EACH_STORAGE, EVERY_LAYOUT, STAGES, Setup, assert_identical, batch, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
 
@@ -108,15 +108,6 @@ def test_stage_0_with_fused_adam_in_fp16():
     twin.assert_grads(engine.grads.items())
     engine.step()
     assert float(engine.get_global_grad_norm()) == pytest.approx(twin.step() or twin.norm, rel=0.01)
-
-
-def test_stage_0_with_fp16_autocast():
-    setup, twin = Setup(0, clip=0.5), Setup(0, "fp16", clip=0.5).twin()
-    engine = setup.engine(lambda: Net().half().float(), torch_autocast={"enabled": True, "dtype": "float16"})
-    run_window(engine, 0)
-    assert (NAME, 1, 0) in engine.grads.nonfinite
-    engine.torch_autocast_z0_gradscaler.update(128.0)
-    twin.train(2).assert_weights(train(engine, 2))
 
 
 @pytest.mark.parametrize("setup", [*map(Setup, STAGES), Setup(2, gas=2, sync="step", bucket=10**6)], ids=str)

@@ -20,14 +20,14 @@ ZENFLOW = {"select_strategy": "step", "select_interval": 2, "update_interval": 2
 
 
 class Plain(torch.nn.Module):
-    """ZenFlow fails on a scalar parameter, and a larger loss would overflow under fp16 autocast's first scale."""
+    """ZenFlow fails on a scalar parameter."""
 
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 16))
 
     def forward(self, data):
-        return self.layers(data.randn(4, 16, dtype=self.layers[0].bias.dtype)).float().square().mean() / 8
+        return self.layers(data.randn(4, 16, dtype=self.layers[0].bias.dtype)).float().square().mean()
 
 
 class Experts(torch.nn.Module):
@@ -51,8 +51,6 @@ def case(feature, setup, make_model=Plain, optimizer=TORCH_ADAM, **blocks):
         case("ZenFlow", Setup(2, "bf16"), optimizer=ADAM, zero=OFFLOAD | {"zenflow": ZENFLOW}),
         case("AutoEP", Setup(2), Experts, expert_parallel={"enabled": True, "autoep_size": 2, "use_grouped_mm": False}),
         case("Muon under ZeRO", Setup(3), optimizer=MUON, zero={"reduce_scatter": False}),
-        case("fp16 torch_autocast under ZeRO", Setup(2), torch_autocast={"enabled": True, "dtype": "float16"}),
-        case("fp16 torch_autocast under ZeRO", Setup(3), torch_autocast={"enabled": True, "dtype": "float16"}),
         case(
             "offloaded 16-bit master gradients with fp32 accumulation",
             Setup(2, fp32_accumulation=True),

@@ -58,7 +58,7 @@ SLOW = {
     "no norm": for_trainer(2, compute_grad_norm=False) | FP32 | {"gradient_clipping": 0},
     "tight clip": for_trainer(3) | {"gradient_clipping": 0.01},
     "bf16 autocast": for_trainer(3) | autocast("bfloat16"),
-    "fp16 autocast": for_trainer(0) | autocast("float16"),
+    **{f"fp16 autocast, stage {stage}": for_trainer(stage) | autocast("float16") for stage in (0, 2, 3)},
     "Adam": for_trainer(2) | FP32 | optimizer("Adam", lr=1e-6, betas=[0.8, 0.95], weight_decay=0.5),
     "L2": for_trainer(2) | FP32 | optimizer("Adam", adam_w_mode=False, weight_decay=0.5, torch_adam=True),
     "SGD": for_trainer(1) | optimizer("SGD", momentum=0.9) | {"zero_allow_untested_optimizer": True},
@@ -92,7 +92,7 @@ def test_an_optimizer_that_the_twin_lacks():
 
 
 OWN_PATHS = {
-    "fp16 torch_autocast": for_trainer(2) | autocast("float16"),
+    "quantized gradients": for_trainer(3, zero_quantized_gradients=True),
     "Muon": {"zero_optimization": {"stage": 2}, **optimizer("Muon")},
 }
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ...ops.reference import SQUARES
-from .base import OptimizerMixin, Stage
+from .autocast_scale import AutocastScale
+from .base import Stage
 
 
 class PartitionedStage(Stage):
@@ -16,7 +17,7 @@ class PartitionedStage(Stage):
         return float(self.optimizer.loss_scale)
 
 
-class PartitionedOptimizer(OptimizerMixin):
+class PartitionedOptimizer(AutocastScale):
     def step(self, closure: Any = None) -> Any:
         result = super().step(closure)
         if isinstance(norm := self._global_grad_norm, torch.Tensor) and norm.is_cpu:  # type: ignore[has-type]

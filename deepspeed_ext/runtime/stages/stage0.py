@@ -8,7 +8,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
-from ...patching import replaced, with_globals
+from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import ShardLayout
 from ..adapter import EngineAdapter
 from .base import OptimizerMixin, Stage, WithoutIdleGroups
@@ -79,6 +79,10 @@ class _NoOverflow:
 
 class _SixteenBitOptimizer(OptimizerMixin):
     _norm_of_group: ClassVar[str]  # the function with which the stock `step` measures gradients
+
+    def adopt(self, patches: Patches) -> None:
+        super().adopt(patches)
+        self._stage.adapter.engine.torch_autocast_z0_gradscaler = None  # it fails on a wrapper, which has its own scale
 
     def _update(self, closure: Any) -> Any:
         result = self._updater.norm()
