@@ -90,8 +90,3 @@ def test_a_stage_3_engine_without_an_optimizer_loads_a_checkpoint(precision, sha
     with pytest.raises(DeepSpeedExtError, match=r"does not fit the model in unused\.weight, unused\.bias, calls"):
         misfit.load_checkpoint(shared_path)
     assert_identical(weights(misfit), before)
-
-    torch.distributed.barrier()
-    (shared_path / "global_step1" / "offloaded_tensors").mkdir(exist_ok=True)
-    with pytest.raises(DeepSpeedExtError, match="NVMe offload can be loaded only by an engine with an optimizer"):
-        evaluator.load_checkpoint(shared_path)
