@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 TIMED_OUT = 124
 _GRACE_SECONDS = 10  # for the others to report the failure of one rank
@@ -27,7 +28,16 @@ def run_ranks(
         {**defaults, **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank), **own}
         for rank, own in enumerate(environments)
     ]
-    return _run(arguments, wholes, time_limit)
+    try:
+        return _run(arguments, wholes, time_limit)
+    finally:
+        remove_allreduce_buffers(port)
+
+
+def remove_allreduce_buffers(port: int) -> None:
+    """On CPU ranks DeepSpeed leaves 66 MB a rank in shared memory, under the address of their rendezvous."""
+    for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1_{port}_*"):
+        buffer.unlink(missing_ok=True)
 
 
 def run_program(arguments: Sequence[str], time_limit: float = float("inf")) -> int:

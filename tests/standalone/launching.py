@@ -1,5 +1,6 @@
 """Starts programs the way users do, on the CPU and this machine's loopback address."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -7,6 +8,8 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from deepspeed_ext.verify.launcher import remove_allreduce_buffers
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
@@ -16,7 +19,9 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+        port = probe.getsockname()[1]
+    atexit.register(remove_allreduce_buffers, port)
+    return str(port)
 
 
 def deepspeed_launcher(ranks=2):

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,3 +68,11 @@ def test_a_failure_on_one_rank_fails_the_test_run(tmp_path):
     (tmp_path / "test_one.py").write_text("import os\ndef test_one():\n    assert os.environ['RANK'] == '0'\n")
     output = run([ROOT / "scripts/launch", 2, "--module", "pytest", "-q", "test_one.py"], succeeds=False, cwd=tmp_path)
     assert "assert '1' == '0'" in output and "1 failed" in output and "1 passed" in output
+
+
+def test_our_launcher_frees_the_shared_memory_that_deepspeed_leaves():
+    program = "import os, deepspeed; deepspeed.init_distributed(); print('port', os.environ['MASTER_PORT'], "
+    program += "*os.listdir('/dev/shm'))"
+    output = run([ROOT / "scripts/launch", 1, "-c", program])
+    port = re.search(r"^port (\d+)", output, re.MULTILINE)[1]
+    assert f"_{port}_0" in output and not list(Path("/dev/shm").glob(f"*_{port}_*"))
