@@ -1,4 +1,4 @@
-"""What users stored with the first release opens, whole."""
+"""What users stored with an earlier release opens, whole."""
 
 import json
 import shutil
@@ -8,9 +8,11 @@ import pytest
 import safetensors.torch
 import torch.distributed as dist
 from harness import DEVICE, assert_close, rank, weights
+from stored import write_0_2_0 as second
 from stored.write import STAGES, UPDATES, backward, start, train
 
 from deepspeed_ext.cli import main
+from deepspeed_ext.monitor.history import read_history
 
 pytestmark = pytest.mark.ranks(2)
 STORED = Path(__file__).parents[1] / "stored"
@@ -45,3 +47,19 @@ def test_an_export_and_a_monitor_file_that_a_run_goes_on_with(shared_path, capsy
     for folder, records in ((STORED, UPDATES), (shared_path, UPDATES + 1)):
         assert main(["report", str(folder / "grads.jsonl")]) == 0
         assert f"{records} records of 4 parameters, steps 1 to {records}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", second.CHECKPOINTS)
+def test_a_checkpoint_of_the_second_release_resumes_the_run(name, monkeypatch):
+    monkeypatch.setattr(second.optimizer_utils, "MIN_AIO_BYTES", second.SMALLEST_SWAP)
+    resumed, unbroken = second.start(name), second.train(second.start(name), second.UPDATES + 2)
+    resumed.load_checkpoint(STORED / "0.2.0" / name)
+    assert_close(weights(second.train(resumed, 2)), weights(unbroken))
+    for engine in (resumed, unbroken):
+        engine.destroy()
+
+
+def test_a_monitor_file_with_samples():
+    history = read_history(STORED / "0.2.0" / "grads.jsonl")
+    (run,) = history.runs
+    assert not history.damaged.count and [len(samples) for samples in run.samples] == [2] * second.UPDATES
