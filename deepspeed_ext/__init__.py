@@ -8,7 +8,7 @@ from .errors import DeepSpeedExtError
 if TYPE_CHECKING:
     from . import ops
     from .entry import get_engine, initialize, patch, unpatch
-    from .runtime.zero3.params import full_param, full_shape
+    from .zero3.params import full_param, full_shape
 
 __version__ = "0.2.0"
 __all__ = ["DeepSpeedExtError", "full_param", "full_shape", "get_engine", "initialize", "ops", "patch", "unpatch"]
@@ -16,7 +16,7 @@ __all__ = ["DeepSpeedExtError", "full_param", "full_shape", "get_engine", "initi
 # Loaded on first use: `deepspeed-ext report` needs neither torch nor DeepSpeed, and `doctor` must outlive a broken one.
 _HOME_OF = {
     **dict.fromkeys(["get_engine", "initialize", "patch", "unpatch"], ".entry"),
-    **dict.fromkeys(["full_param", "full_shape"], ".runtime.zero3.params"),
+    **dict.fromkeys(["full_param", "full_shape"], ".zero3.params"),
 }
 
 

@@ -27,7 +27,7 @@ def checks() -> Iterator[tuple[str, str, bool]]:
     yield "torch", f"{torch.__version__}, supported", True
 
     try:
-        compat = importlib.import_module(".runtime.compat", __package__)
+        compat = importlib.import_module(".compat.names", __package__)
     except Exception as error:
         yield "deepspeed", f"{_version_of('deepspeed')}, not usable: {error}", False
     else:

@@ -7,16 +7,16 @@ from typing import Any
 import deepspeed
 import torch
 
+from .compat.names import announce_untested_release, check_deepspeed
+from .config.reader import read_config
 from .errors import ArgumentError
 from .integrations import peft, trainer_reports
 from .patching import Patches, copy_of, with_globals
-from .runtime.adapter import live_engines
-from .runtime.compat import announce_untested_release, check_deepspeed
-from .runtime.config_file import read_config
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import PIPELINE_ENGINES
 from .runtime.wrapped_initialize import around_wrapper, stock_initialize
+from .training.adapter import live_engines
 
 _stock_initialize = copy_of(stock_initialize())  # which `around_wrapper` leaves as it is
 _patches = Patches()

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
 from deepspeed_ext.comm.group import CommGroup
-from deepspeed_ext.runtime.compat import is_before
+from deepspeed_ext.compat.names import is_before
 
 DEVICE = torch.device(get_accelerator().device_name())
 GROUP_TIMEOUT = 90

@@ -12,9 +12,9 @@ from .._torch import after_this_backward, backward_reaches_all_leaves, current_n
 from ..comm.context import CommContext
 from ..errors import ArgumentError, WindowError
 from ..reduction.layout import ShardLayout
+from .against import Against
 from .outputs import graph_outputs
 from .param_index import Named, ParamIndex, Select
-from .per_sample.against import Against
 from .phase import Phase
 from .reader import GradientReader
 from .storage import InGrad, Storage

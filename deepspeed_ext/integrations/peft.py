@@ -11,7 +11,7 @@ import torch
 
 from ..errors import DeepSpeedExtError
 from ..patching import Patches
-from ..runtime.zero3.params import has_partition, is_gathered_by_user, partition_version
+from ..zero3.params import has_partition, is_gathered_by_user, partition_version
 
 _REMEDY = (
     "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from ..config.settings import BLOCK, MonitorSettings
 from ..errors import ArgumentError, ConfigError
 from ..gradients.grad_norm import GradNormResult, NonFinite
 from ..gradients.param_index import ParamIndex
@@ -17,7 +18,6 @@ from ..gradients.window import Window
 from ..log import warn
 from ..ops.reference import STATS_COLUMNS
 from ..reduction.layout import ShardLayout
-from ..settings import BLOCK, MonitorSettings
 from .log_file import LogFile
 from .noise import NoiseScale, sum_of_squared_shares
 from .records import FIRST_DETAIL, Record

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..errors import DeepSpeedExtError
-from ..gradients.per_sample.results import Findings, Samples
 from ..gradients.window import Window
 from ..log import warn
+from ..per_sample.results import Findings, Samples
 
 Block = Callable[[Callable[[Findings], None]], contextlib.AbstractContextManager[Samples]]
 

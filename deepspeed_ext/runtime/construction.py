@@ -8,10 +8,10 @@ import torch
 from deepspeed.ops.adam import FusedAdam
 
 from .._torch import per_group_lists
+from ..compat.releases import EngineOfAnyRelease
 from ..errors import ArgumentError
-from . import idle_groups
-from .adapter import live_engines
-from .releases import EngineOfAnyRelease
+from ..training import idle_groups
+from ..training.adapter import live_engines
 
 _taken_apart: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # their groups hold master weights now
 _ONE_EACH = "Give each engine a new optimizer of its own, over the parameters of its model."

@@ -9,25 +9,26 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 
+from ..checkpoint.weights_only import load_weights_only
 from ..comm.ops import Kind, Op
+from ..compat.names import check_instance
+from ..compat.releases import known_faults
+from ..config.settings import Settings, read_settings
 from ..errors import ConfigError, UnsupportedError
 from ..gradients import phase
 from ..gradients.outputs import hidden_outputs
 from ..gradients.phase import Phase
 from ..log import announce, warn
 from ..patching import Patches, replaced
-from ..settings import Settings, read_settings
-from .adapter import EngineAdapter, live_engines
-from .compat import check_instance
+from ..training.adapter import EngineAdapter, live_engines
 from .construction import Construction
 from .engine_api import EngineApi
 from .nvme_checkpoints import NvmeCheckpoints
-from .releases import known_faults
+from .parts import Training, build_training
 from .stock_path import feature_with_own_path
 from .tether import Tether
-from .training import Training, build_training
+from .whole.checkpoints import WholeCheckpoints
 from .whole.engine import OptimizerLayout
-from .zero3.weights_only import load_weights_only
 
 _OF_DEEPSPEEDS_PATH = [
     Settings(kernels=kernels, optimizer_layout=layout) for kernels in (None, "torch") for layout in (None, "flat")
@@ -46,7 +47,7 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     return dispatch
 
 
-class Engine(EngineApi, OptimizerLayout, NvmeCheckpoints, Construction):
+class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Construction):
     """Owns the parts of training, and the patches that tie them to the model. Its methods only route."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

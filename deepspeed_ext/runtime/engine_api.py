@@ -12,12 +12,12 @@ from ..gradients import phase
 from ..gradients.access import Gradients
 from ..gradients.hooks import GradHook, check_callable
 from ..gradients.param_index import Select
-from ..gradients.per_sample.results import Samples
 from ..gradients.probe import Probe
 from ..gradients.reader import GradientReader
+from ..per_sample.results import Samples
+from .parts import Training
 from .probing import probing
 from .sampling import sampling, watch_samples
-from .training import Training
 
 
 class EngineApi(DeepSpeedEngine):

@@ -18,13 +18,13 @@ from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
+from ..compat.releases import READS_WEIGHTS_OFFLINE
 from ..errors import ArgumentError
 from ..log import listing, warn
 from ..patching import replaced
-from .releases import READS_WEIGHTS_OFFLINE
+from ..zero3 import disk
 from .stages.nvme import NvmeOptimizer
 from .stages.stage3 import Stage3Optimizer
-from .zero3 import disk
 
 
 @dataclass

@@ -7,11 +7,11 @@ import torch
 from deepspeed.runtime.pipe import engine as stock
 from deepspeed.runtime.pipe import schedule
 
+from ..compat.releases import dualpipev
 from ..errors import UnsupportedError
 from ..gradients.param_index import Select
 from ..gradients.probe import Probe
 from .engine import Engine
-from .releases import dualpipev
 
 
 def _reduce_tied_grads(self: "PipelineEngine") -> None:

@@ -16,8 +16,8 @@ from ..gradients.param_index import Named, Select
 from ..gradients.probe import Probe, ProbeReceiver
 from ..gradients.snapshot import preserved
 from ..reduction.layout import ShardLayout
-from .training import Training
-from .zero3.params import full_shape
+from ..zero3.params import full_shape
+from .parts import Training
 
 
 @contextlib.contextmanager

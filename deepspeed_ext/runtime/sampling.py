@@ -9,13 +9,13 @@ import torch
 from .._torch import inside_autograd
 from ..errors import ArgumentError, UnsupportedError
 from ..gradients import phase
+from ..gradients.against import Against
 from ..gradients.param_index import Named, Select
-from ..gradients.per_sample.against import Against
-from ..gradients.per_sample.capture import Capture, Host
-from ..gradients.per_sample.results import Findings, Samples
 from ..gradients.probe import ProbeReader, ProbeReceiver
-from .adapter import EngineAdapter, live_engines
-from .training import Training
+from ..per_sample.capture import Capture, Host
+from ..per_sample.results import Findings, Samples
+from ..training.adapter import EngineAdapter, live_engines
+from .parts import Training
 
 
 @contextlib.contextmanager

@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from .adapter import EngineAdapter
-from .releases import features_with_own_path
+from ..compat.releases import features_with_own_path
+from ..training.adapter import EngineAdapter
 from .stages import STAGE_OF_WRAPPER
 
 

@@ -16,7 +16,7 @@ import deepspeed
 from ..errors import UnsupportedError
 from ..log import warn
 from ..patching import redirected
-from .adapter import live_engines
+from ..training.adapter import live_engines
 
 _ours: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 

@@ -5,7 +5,7 @@ import pytest
 from config_files import CLEAN, SAVED_AS, TEXT
 
 import deepspeed_ext
-from deepspeed_ext.runtime.config_file import read_config
+from deepspeed_ext.config.reader import read_config
 
 
 @pytest.mark.parametrize("variant", SAVED_AS)

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from deepspeed_ext.config.reader import read_config
+from deepspeed_ext.config.settings import read_settings
 from deepspeed_ext.errors import ConfigError
-from deepspeed_ext.runtime.config_file import read_config
-from deepspeed_ext.settings import read_settings
 
 CLEAN = {
     "train_batch_size": 4,

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext.errors import ArgumentError, UnsupportedError, WindowError
 from deepspeed_ext.gradients.param_index import ParamIndex
-from deepspeed_ext.gradients.per_sample import products, taps
-from deepspeed_ext.gradients.per_sample.capture import Capture, Host
-from deepspeed_ext.gradients.per_sample.results import Findings, Samples
+from deepspeed_ext.per_sample import products, taps
+from deepspeed_ext.per_sample.capture import Capture, Host
+from deepspeed_ext.per_sample.results import Findings, Samples
 
 B = 4
 

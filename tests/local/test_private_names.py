@@ -12,14 +12,15 @@ import torch
 
 import deepspeed_ext
 from deepspeed_ext import _torch
-from deepspeed_ext.runtime import compat
+from deepspeed_ext.compat import names as compat
 
 ROOT = Path(deepspeed_ext.__file__).parent
 TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values()]
 DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in names.split()}
 TORCHS = {part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")}
 OF_PYTHON = {"_asdict", "_replace", "_getframe", "_current_frames"}
-MAY_IMPORT_DEEPSPEED = ("runtime/", "verify/", "entry.py")
+KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
+MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "entry.py")
 
 
 def is_private(name):
@@ -60,9 +61,9 @@ def our_own_names():
 
 
 def violations(place, source):
-    is_runtime = place.startswith("runtime/")
-    allowed = our_own_names() | (DEEPSPEEDS if is_runtime else TORCHS if place == "_torch.py" else set())
-    subclasses = is_runtime and bool(re.search(r"^class \w+\(.*(Engine|Optimizer|Offload|_Stock|Groups)", source, re.M))
+    is_inside = place.startswith(KNOW_DEEPSPEEDS_INSIDES)
+    allowed = our_own_names() | (DEEPSPEEDS if is_inside else TORCHS if place == "_torch.py" else set())
+    subclasses = is_inside and bool(re.search(r"^class \w+\(.*(Engine|Optimizer|Offload|_Stock|Groups)", source, re.M))
     found = {name for name in private_names(source, subclasses) if is_private(name)} - allowed
     if not place.startswith(MAY_IMPORT_DEEPSPEED) and re.search(r"^ *(from|import) deepspeed\b", source, re.M):
         found.add("deepspeed")

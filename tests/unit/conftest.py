@@ -19,9 +19,9 @@ from deepspeed.runtime import torch_autocast
 from deepspeed.utils import groups
 from pairwise import pairwise
 
+from deepspeed_ext.compat.releases import await_every_gather
 from deepspeed_ext.patching import Patches
 from deepspeed_ext.runtime.launch import prepare_environment
-from deepspeed_ext.runtime.releases import await_every_gather
 
 TORCH_LINEAR = torch.nn.functional.linear
 QUICK_RANKS = 2  # of `make test`

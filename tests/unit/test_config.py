@@ -9,7 +9,7 @@ from config_files import CLEAN, SAVED_AS
 from harness import Net, assert_identical, batch, initialize, rank, seeded, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.runtime import compat
+from deepspeed_ext.compat import names as compat
 
 pytestmark = pytest.mark.ranks(2)
 

@@ -13,8 +13,8 @@ from small_model import Small, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from deepspeed_ext.compat.names import is_before
 from deepspeed_ext.errors import RankMismatchError
-from deepspeed_ext.runtime.compat import is_before
 
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 24))
 SEEDS = range(FIRST_SEED, FIRST_SEED + DRAWS)

@@ -8,7 +8,7 @@ from documents import PAGES, ROOT, blocks
 from harness import DEVICE
 
 import deepspeed_ext
-from deepspeed_ext.runtime.adapter import live_engines
+from deepspeed_ext.training.adapter import live_engines
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 

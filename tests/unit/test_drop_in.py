@@ -42,7 +42,7 @@ from small_model import Small
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.runtime.compat import is_before
+from deepspeed_ext.compat.names import is_before
 
 adam = functools.partial(torch.optim.AdamW, lr=1e-2)
 FP32_LAYOUTS = [setup for setup in EVERY_LAYOUT if setup.precision == "fp32"]

@@ -30,7 +30,7 @@ from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError, full_param
 from deepspeed_ext.comm.rank_sync import RankSync
-from deepspeed_ext.runtime import master_weights as masters
+from deepspeed_ext.training import master_weights as masters
 
 pytestmark = pytest.mark.filterwarnings("error:deepspeed_ext")
 WITH_MASTERS = [*EACH_STORAGE[1:], Setup(0, "bf16"), Setup(3, "bf16", persist_below=10**6)]

@@ -28,13 +28,13 @@ from harness import (
 from nvme import SMALLEST_SWAP, Nvme, Wide, adam, tokens_of
 
 import deepspeed_ext
+from deepspeed_ext.compat.names import is_before
 from deepspeed_ext.errors import ArgumentError, UnsupportedError
-from deepspeed_ext.runtime.compat import is_before
-from deepspeed_ext.runtime.zero3 import disk
 from deepspeed_ext.verify.check import check
 from deepspeed_ext.verify.config import adapt
 from deepspeed_ext.verify.model import Size
 from deepspeed_ext.verify.rank import this_machine
+from deepspeed_ext.zero3 import disk
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(2), pytest.mark.timeout(300, func_only=True)]
 BOTH = Nvme()

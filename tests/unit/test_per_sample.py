@@ -29,8 +29,8 @@ from language_models import llama, qwen3_moe
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
+from deepspeed_ext.compat.names import is_before
 from deepspeed_ext.errors import ArgumentError, RankMismatchError, UnsupportedError, WindowError
-from deepspeed_ext.runtime.compat import is_before
 
 slow = pytest.mark.slow
 

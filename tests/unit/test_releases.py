@@ -12,7 +12,7 @@ from deepspeed.utils import safe_get_full_grad
 from harness import EACH_STORAGE, Setup, assert_identical, batch, master_weights, rank, train, weights
 
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.runtime import compat
+from deepspeed_ext.compat import names as compat
 
 pytestmark = pytest.mark.ranks(2)
 

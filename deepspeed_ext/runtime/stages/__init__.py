@@ -6,8 +6,8 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from ..adapter import EngineAdapter
-from ..compat import check_instance
+from ...compat.names import check_instance
+from ...training.adapter import EngineAdapter
 from .base import Stage
 from .bf16 import Bf16Stage
 from .nvme import NvmeStage

@@ -8,7 +8,7 @@ settings. It never scales a tensor, so reading it waits for no device.
 from typing import Any
 
 from ...patching import Patches, replaced
-from ..adapter import LOWEST_AUTOCAST_SCALE
+from ...training.adapter import LOWEST_AUTOCAST_SCALE
 from .base import OptimizerMixin
 
 

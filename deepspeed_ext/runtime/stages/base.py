@@ -12,10 +12,10 @@ from ...gradients.storage import Storage
 from ...gradients.window import Window
 from ...patching import Patches, replaced
 from ...reduction.layout import ShardLayout
-from .. import idle_groups
-from ..adapter import EngineAdapter
-from ..update import Updater
-from ..zero3.params import full_shape, made_whole
+from ...training import idle_groups
+from ...training.adapter import EngineAdapter
+from ...training.update import Updater
+from ...zero3.params import full_shape, made_whole
 
 if TYPE_CHECKING:
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as _Stock

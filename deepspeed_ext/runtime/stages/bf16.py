@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
+from ...compat.releases import SMALLEST_NORM
 from ...patching import with_globals
 from ...reduction.layout import ShardLayout
-from ..releases import SMALLEST_NORM
 from .base import Stage, WithoutIdleGroups
 
 

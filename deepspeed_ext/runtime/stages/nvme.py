@@ -14,11 +14,11 @@ import torch
 from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, LOSS_SCALER, OPTIMIZER_STATE_DICT
 
 from ...comm.context import CommContext
+from ...compat.releases import can_release_without_writing
 from ...errors import ArgumentError
 from ...patching import replaced
 from ...reduction.layout import ShardLayout
-from ..releases import can_release_without_writing
-from ..zero3 import disk
+from ...zero3 import disk
 from .stage3 import Stage3, Stage3Optimizer
 
 

@@ -10,7 +10,7 @@ from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import ShardLayout
-from ..adapter import EngineAdapter
+from ...training.adapter import EngineAdapter
 from .base import OptimizerMixin, Stage, WithoutIdleGroups
 
 

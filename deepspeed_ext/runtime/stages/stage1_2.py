@@ -10,7 +10,7 @@ from ...comm.group import CommGroup
 from ...gradients.storage import InGrad
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import Placement, ShardLayout
-from ..adapter import EngineAdapter
+from ...training.adapter import EngineAdapter
 from .base import WithoutIdleGroups
 from .partitioned import PartitionedOptimizer, PartitionedStage
 

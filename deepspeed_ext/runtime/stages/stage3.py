@@ -11,7 +11,7 @@ from ...comm.group import CommGroup
 from ...errors import ArgumentError
 from ...patching import Patches
 from ...reduction.layout import ShardLayout
-from ..zero3.disk import partition_of
+from ...zero3.disk import partition_of
 from .partitioned import PartitionedOptimizer, PartitionedStage
 
 

@@ -9,12 +9,12 @@ from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 
+from ...compat.releases import is_optimized_parameter
 from ...errors import UnsupportedError
 from ...log import announce
 from ...optim.tree import Group, OptimizerTree
 from ...optim.trial import Needs, Verdict, try_out
-from ..releases import is_optimized_parameter
-from ..zero3.params import full_shape
+from ...zero3.params import full_shape
 
 _ELEMENTWISE = (FusedAdam, DeepSpeedCPUAdam, FusedLion, DeepSpeedCPULion, DeepSpeedCPUAdagrad)
 _SET_FLAT = 'Set "optimizer_layout": "flat" in the "deepspeed_ext" block'

@@ -1,0 +1,1 @@
+"""Reads config files, and our block in them."""

@@ -1,0 +1,241 @@
+"""Sees every torch function that runs in a `per_sample` block. See Note [Per-sample gradients]."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch
+from ..patching import Patches
+from . import problems
+from .backward import Backward
+from .calls import Call, describe, tensors_in
+from .inputs import row_inputs
+from .results import Findings
+from .rows import Batch, Owner, Rows, mark_input
+from .tapping import Tapper
+from .taps import MIXES, Edge, Source, anchor_of
+from .tracking import Tracker
+
+# They return no tensor, or none that a gradient or a sample could follow.
+_INERT = frozenset(
+    "shape size dim ndim numel stride dtype device layout is_contiguous is_floating_point is_nested is_cuda is_sparse "
+    "is_leaf requires_grad grad grad_fn data set len bool item tolist element_size data_ptr untyped_storage "
+    "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base".split()
+)
+_describe = functools.lru_cache(4096)(describe)
+_slots: set[int] = set()  # of the captures that are open
+_eager = contextlib.ExitStack()
+
+
+class Host(NamedTuple):
+    """What a capture needs of the engine."""
+
+    scale: Callable[[], float]  # by which the backward pass that is about to start has been scaled
+    is_paused: Callable[[], bool] = lambda: False
+    after_backward: Callable[[Findings], None] = lambda findings: None
+    # A block around one backward pass, in which it gives each weight's whole gradient to multiply with.
+    against: Callable[[], contextlib.AbstractContextManager[Callable[[str], torch.Tensor | None]]] | None = None
+
+
+class Capture(TorchFunctionMode):
+    """Owns the forward passes and the backward pass under way. `shapes` has the true shapes of the weights."""
+
+    def __init__(self, findings: Findings, shapes: dict[str, torch.Size], host: Host) -> None:
+        super().__init__()
+        self._findings, self._host, self._is_paused = findings, host, host.is_paused
+        self._weights = {id(findings.selected[name]): Source(name, shape) for name, shape in shapes.items()}
+        self._slot = min(set(range(len(_slots) + 1)) - _slots)
+        self._tracker = Tracker(Owner(self._slot))
+        self._tapper = Tapper(self._weights, self._tracker)
+        self._batches: list[Batch] = []
+        self._forwards: list[Batch | None] = []  # the model's calls under way
+        self._backward: Backward | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        model = self._findings.model
+        patches = Patches()
+        with contextlib.ExitStack() as undo:
+            undo.callback(patches.undo)
+            patches.add_hook(model.register_forward_pre_hook(self._begin_forward, with_kwargs=True))
+            patches.add_hook(model.register_forward_hook(self._end_forward, always_call=True))
+            for name, param in self._findings.selected.items():
+                if id(param) in self._weights:
+                    hook = functools.partial(self._on_arrival, name)
+                    patches.add_hook(param.register_post_accumulate_grad_hook(hook))
+            if F.linear is not _torch.builtin_linear:  # ZeRO-3 has put an autograd function there
+                patches.set(F, "linear", _visible(F.linear, "linear"))
+            patches.set(torch.autograd, "backward", _visible(torch.autograd.backward, "backward"))  # for older torch
+            undo.enter_context(_holding(self._slot))
+            # Beneath the program's modes, so that their blocks need not nest with this one.
+            _torch.change_function_modes(lambda modes: [self, *modes])
+            undo.callback(_torch.change_function_modes, lambda modes: [mode for mode in modes if mode is not self])
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, in_place = _describe(func)
+        if name in _INERT or self._is_paused():
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        if name == "backward":
+            return self._run_backward(Call(name, func, args, kwargs, False))
+        if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # its parts have rules
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        call = Call(name, func, args, kwargs, in_place or kwargs.get("inplace", False))
+        operands = call.operands()
+        if not any(map(self._tapper.is_source, operands)):
+            result = self._tracker.run(call, operands)
+        elif torch.is_grad_enabled():
+            result = self._tapper.run(call, operands)
+        else:
+            result = self._run_hidden(call, operands)
+        if self._tracker.mixing:
+            self._note_mixing(call, operands, result)
+        return result
+
+    def _run_hidden(self, call: Call, operands: list[torch.Tensor]) -> Any:
+        """Under no_grad, which may be the inside of an autograd function."""
+        result = self._tracker.run(call, operands)
+        if call.name in ("detach", "view_as"):
+            self._tapper.note_alias(result, operands[0])
+        elif self._tracker.in_model and (outputs := call.outputs(result)):
+            weights = [self._weights[key] for key in set(map(id, operands)) if key in self._weights]
+            self._note_hidden_part([str(weight.key) for weight in weights] * len(outputs))
+        return result
+
+    def _note_hidden_part(self, names: list[str]) -> None:
+        if self._backward is not None:
+            self._backward.has_hidden_part = True
+        elif self._forwards and (batch := self._forwards[0]) is not None:
+            batch.has_hidden_part = True
+            batch.hidden_uses.update(names)
+
+    def _note_mixing(self, call: Call, operands: list[torch.Tensor], result: Any) -> None:
+        """Only inside the model. A loss may relate the samples as it likes: each still has its own row."""
+        mixing, self._tracker.mixing = self._tracker.mixing, []
+        if not self._tracker.in_model:
+            return
+        if not torch.is_grad_enabled():
+            return self._note_hidden_part([])
+        if any(tensor.requires_grad for tensor in mixing):
+            for output in call.outputs(result):
+                if output.grad_fn is not None:
+                    (node, _), _ = anchor_of(output, True)
+                    node.metadata[self._tracker.owner, MIXES] = _running_module(self._findings.model)
+
+    def _begin_forward(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        self._forwards.append(None)
+        if len(self._forwards) > 1 or self._is_paused() or self._backward is not None or not torch.is_grad_enabled():
+            return None
+        with _torch.without_function_modes():
+            inputs = row_inputs(model, args, kwargs)
+        if not inputs:
+            return None
+        batch = Batch(inputs[0].shape[0], len(self._batches), self._tracker.owner)
+        self._batches.append(batch)
+        views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
+        self._forwards[0], self._tracker.in_model = batch, True
+        batch.nodes = range(_torch.next_node_number(), sys.maxsize)
+        if all(views[id(tensor)] is tensor for tensor in inputs):
+            return None
+        return tuple(views.get(id(arg), arg) for arg in args), {k: views.get(id(v), v) for k, v in kwargs.items()}
+
+    def _take_in(self, tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """An input that was made from selected weights, such as `inputs_embeds`, gets a tap for this pass."""
+        is_source = self._tapper.is_source(tensor) and tensor.requires_grad
+        view = tensor.view_as(tensor) if is_source else tensor
+        with _torch.without_function_modes():
+            if mark_input(view, batch) and self._tapper.is_source(view) and is_source:
+                self._tapper.adopt(view, Rows(batch, 0, 1))
+        return view
+
+    def _end_forward(self, model: torch.nn.Module, args: Any, output: Any) -> None:
+        if self._forwards and (batch := self._forwards.pop()) is not None:
+            batch.nodes = range(batch.nodes.start, _torch.next_node_number())
+            self._tracker.in_model = False
+
+    def _run_backward(self, call: Call) -> Any:
+        inputs = call.kwargs.get("inputs")
+        wanted = tensors_in([list(inputs.values()) if isinstance(inputs, dict) else inputs])
+        if inputs is not None and not any(id(tensor) in self._weights for tensor in wanted):
+            return call.run()
+        roots = _edges(call.args[0] if call.args else call.kwargs.get("tensors"))
+        if self._backward is not None:
+            self._backward.survey(roots)
+            return call.run()
+        if self._forwards or _torch.may_be_in_function_forward():  # its factor is not known yet: see `_on_arrival`
+            return call.run()
+        with contextlib.ExitStack() as undo:
+            against = undo.enter_context(self._host.against()) if self._host.against else None
+            scale = self._host.scale()
+            backward = Backward(self._weights, self._tracker.owner, scale, against, self._watch_recomputation)
+            undo.callback(backward.close)
+            undo.callback(setattr, self, "_backward", None)
+            undo.callback(setattr, self._tracker, "in_model", self._tracker.in_model)
+            self._backward, self._tracker.in_model = backward, True
+            backward.survey(roots, self._batches)
+            result = call.run()
+            backward.finish()
+        self._findings.passes += backward.passes.values()
+        self._findings.problems = backward.problems | self._findings.problems
+        self._host.after_backward(self._findings)
+        return result
+
+    def _watch_recomputation(self, node: Any) -> list[Any]:
+        """Modes are off in backward. Autograd restores that after each node, also after one that raises."""
+        return [node.register_prehook(lambda grads: _torch.push_function_mode(self))]
+
+    def _on_arrival(self, name: str, param: torch.Tensor) -> None:
+        if self._backward is not None:
+            self._backward.note_arrival(name)
+        elif not self._is_paused():
+            self._findings.problems.setdefault(name, problems.UNSEEN)
+
+
+@contextlib.contextmanager
+def _holding(slot: int) -> Iterator[None]:
+    """Compiled code runs eagerly while any capture is open. They may close in any order."""
+    if not _slots:
+        _eager.enter_context(torch.compiler.set_stance("force_eager"))
+    _slots.add(slot)
+    try:
+        yield
+    finally:
+        _slots.remove(slot)
+        if not _slots:
+            _eager.close()
+
+
+def _edges(roots: Any) -> list[Edge]:
+    is_one = isinstance(roots, torch.Tensor | torch.autograd.graph.GradientEdge)
+    return [
+        (root.grad_fn if isinstance(root, torch.Tensor) else root.node, root.output_nr)
+        for root in ([roots] if is_one else roots)
+    ]
+
+
+def _running_module(model: torch.nn.Module) -> str:
+    frame: Any = sys._getframe()
+    while frame is not None and not isinstance(module := frame.f_locals.get("self"), torch.nn.Module):
+        frame = frame.f_back
+    name = next((name for name, candidate in model.named_modules() if candidate is module), "")
+    return f"{type(module).__name__} {name!r}" if name else "the model's forward"
+
+
+def _visible(function: Any, name: str) -> Any:
+    """A plain Python function that shows itself to torch function modes."""
+
+    def visible(*args: Any, **kwargs: Any) -> Any:
+        if _torch.has_function_mode():
+            return torch.overrides.handle_torch_function(visible, (), *args, **kwargs)
+        return function(*args, **kwargs)
+
+    visible.__name__ = name
+    return visible

@@ -1,0 +1,125 @@
+"""Follows the samples from the model's inputs through every operation."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .._torch import TorchDispatchMode, shares_storage
+from . import axes
+from .calls import Call, describe
+from .rows import Layout, Mixed, Owner, Rows, Scattered, layout_of, mark
+
+# These return views, which their storage's mark describes, or tensors that take nothing from their operand.
+_NEED_NO_RULE = frozenset(
+    "view view_as t T mT transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select "
+    "unflatten movedim detach data requires_grad new_zeros new_ones new_empty new_full new_tensor".split()
+)
+_describe = functools.cache(describe)
+
+
+class Tracker(TorchDispatchMode):
+    """Is entered only for a function with no rule of its own, to see the operators that it is made of."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self.owner = owner
+        self.in_model = False
+        self.mixing: list[torch.Tensor] = []  # operands through which the last call made samples depend on each other
+
+    def layout(self, tensor: torch.Tensor) -> Layout | None:
+        return layout_of(tensor, self.owner, self.in_model)
+
+    def run(self, call: Call, operands: list[torch.Tensor]) -> Any:
+        if call.name in _NEED_NO_RULE or (call.name == "getitem" and len(operands) == 1 and _is_basic(call.args[1])):
+            return call.run()
+        if not (marked := self._marked(operands)):
+            return call.run()
+        if (rule := axes.FUNCTIONS.get(call.name)) is None:
+            with self:
+                return call.run()
+        result = call.run()
+        self._follow(rule, call, marked, result)
+        if call.name == "batch_norm" and call.argument(5, "training") and marked[0][1].batch.size > 1:
+            self.mixing += operands
+        return result
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, in_place = _describe(operator)
+        call = Call(name, operator, args, kwargs or {}, in_place)
+        if operator.is_view or name in _NEED_NO_RULE or torch.Tag.inplace_view in operator.tags:
+            return call.run()
+        marked = self._marked([tensor for tensor in call.operands() if tensor is not call.kwargs.get("out")])
+        result = call.run()
+        if marked:
+            self._follow(axes.rule_for_operator(operator, name), call, marked, result)
+        return result
+
+    def _marked(self, operands: list[torch.Tensor]) -> list[tuple[torch.Tensor, Layout]]:
+        return [(tensor, layout) for tensor in operands if (layout := layout_of(tensor, self.owner, self.in_model))]
+
+    def _follow(self, rule: axes.Rule, call: Call, marked: list[tuple[torch.Tensor, Layout]], result: Any) -> None:
+        for number, output in enumerate(call.outputs(result)):
+            if not call.in_place and shares_storage(output, marked[0][0]):
+                continue
+            if number and call.name in axes.RECURRENT:  # the final states, which are never batch-first
+                layout = self.layout(result[0]) or marked[0][1]
+                layout = layout._replace(dim=1) if isinstance(layout, Rows) else layout
+            else:
+                layout = self._combine(rule, call, marked, output)
+            mark(output, layout, call.in_place)
+
+    def _combine(
+        self, rule: axes.Rule, call: Call, marked: list[tuple[torch.Tensor, Layout]], output: torch.Tensor
+    ) -> Layout:
+        batch = marked[0][1].batch
+        if len(marked) > 1 and any(layout.batch is not batch for _, layout in marked):
+            if not self.in_model:
+                return Mixed(batch)
+            # Of two forward passes: a mask that both were given, or a state carried over. The activation decides.
+            batch = max(marked, key=lambda item: (item[0].requires_grad, item[0].is_floating_point()))[1].batch
+            if any(layout.batch.size != batch.size for _, layout in marked):
+                return Mixed(batch)
+        if batch.size == 1:
+            return Rows(batch, 0, 1) if output.ndim else Mixed(batch)
+        found: Rows | None = None
+        others = []
+        for operand, layout in marked:
+            if not isinstance(layout, Rows):
+                others.append((operand, layout))
+                continue
+            place = rule(call, operand, layout, output)
+            if isinstance(place, int):
+                fits = 0 <= place < output.ndim and output.shape[place] == operand.shape[layout.dim]
+                place = Rows(batch, place, layout.run) if fits else Scattered if output.ndim else Mixed
+            if not isinstance(place, Rows):
+                others.append((operand, place(batch)))
+            elif found is not None and found[1:] != place[1:]:
+                if rule is axes.pointwise:  # perhaps an input of the batch's length that holds no samples
+                    self.mixing += [tensor for tensor, _ in marked]
+                return Mixed(batch)
+            else:
+                found = place
+        if found is None:
+            if any(isinstance(layout, Mixed) for _, layout in others):
+                return Mixed(batch)
+            picks = call.name in ("index", "index_select") and isinstance(marked[0][1], Rows)
+            return Scattered(batch, picks or (rule is axes.pointwise and _is_picked(marked[0][1])))
+        for operand, layout in others:  # what is scattered may be back in its place by now, as experts' results are
+            is_astray = rule is axes.pointwise and (_is_picked(layout) or _is_broadcast(operand, found, output))
+            if is_astray or isinstance(layout, Mixed):
+                self.mixing.append(operand)
+        return found
+
+
+def _is_basic(index: Any) -> bool:
+    return not any(isinstance(item, list | bool) for item in (index if isinstance(index, tuple) else [index]))
+
+
+def _is_picked(layout: Layout) -> bool:
+    return isinstance(layout, Scattered) and layout.is_picked
+
+
+def _is_broadcast(operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> bool:
+    dim = rows.dim + operand.ndim - output.ndim
+    return dim < 0 or operand.shape[dim] == 1

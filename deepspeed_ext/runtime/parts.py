@@ -1,0 +1,125 @@
+"""Builds the parts of training for one engine, each after those that it needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..comm.context import CommContext
+from ..compat.releases import fill_gaps
+from ..config.settings import Settings
+from ..gradients.access import Gradients
+from ..gradients.param_index import ParamIndex
+from ..gradients.receiver import Receiver
+from ..gradients.window import Window
+from ..log import announce
+from ..monitor.recorder import Recorder
+from ..patching import Patches
+from ..training import communication
+from ..training.accumulation import Accumulation
+from ..training.adapter import EngineAdapter, live_engines
+from ..training.direct_backward import DirectBackward
+from ..training.idle_groups import IdleGroups
+from ..training.model_changes import ModelChanges
+from ..training.outside_tools import OutsideTools
+from ..training.receiver import TrainingReceiver
+from ..training.update import Updater
+from ..training.zero_grad import redirect_zero_grad
+from ..zero3.disk import manage_buffers
+from ..zero3.fetcher import Fetcher
+from ..zero3.params import full_shape
+from ..zero3.partitioned_use import PartitionedUse
+from .parameter_offload import take_over_parameters
+from .stages import Stage, stage_of
+
+
+@dataclass(frozen=True)
+class Training:
+    """Only holds the parts. None of them knows this object, and only the adapter knows the engine."""
+
+    adapter: EngineAdapter
+    settings: Settings
+    stage: Stage
+    comm: CommContext
+    window: Window
+    param_index: ParamIndex
+    direct_backward: DirectBackward
+    accumulation: Accumulation
+    recorder: Recorder | None
+    updater: Updater
+    grads: Gradients
+    changes: ModelChanges
+    outside_tools: OutsideTools | None
+    fetcher: Fetcher | None
+    partitioned_use: PartitionedUse | None
+    receivers: list[Receiver]  # the last one is active
+
+    @property
+    def receiver(self) -> Receiver:
+        return self.receivers[-1]
+
+
+def build_training(
+    adapter: EngineAdapter, settings: Settings, idle_groups: IdleGroups, given: list[torch.Tensor], patches: Patches
+) -> Training:
+    """Undoing `patches` takes it off the model and DeepSpeed's objects again."""
+    fill_gaps(adapter.optimizer, patches)
+    stage = stage_of(adapter)
+    comm = communication.make_context(adapter, stage.group_of, settings)
+    window = adapter.window = Window(comm, stage)
+    patches.on_undo(window.detach)
+    window.add(stage.make_layouts())
+    communication.check_ranks_start_alike(adapter, window, settings)
+
+    param_index = ParamIndex(adapter.module, full_shape)
+    direct = DirectBackward(window)
+    patches.on_undo(direct.stop_watching)
+    accumulation = Accumulation(adapter, window, param_index, direct, settings.sync)
+    trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
+    recorder = Recorder(settings.monitor, window, param_index) if settings.monitor and trains else None
+    if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
+        recorder.listeners.append(lambda record: adapter.write_figures(record.figures()))
+    changes = ModelChanges(adapter, stage, window, param_index, given)
+    updater = Updater(adapter, window, accumulation, direct, changes, recorder, settings.on_nonfinite)
+    grads = Gradients(window, param_index, accumulation, updater.nonfinite)
+    receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct, changes)]
+
+    def active_window() -> Window:
+        return receivers[-1].window
+
+    def zero_grad() -> None:
+        receivers[-1].zero_grad()
+
+    fetcher = take_over_parameters(adapter, comm, active_window, patches)
+    partitioned_use = outside_tools = None
+    if fetcher is not None:
+        manage_buffers(adapter.module, patches)
+        accumulation.after_discard = fetcher.forget
+        partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
+    communication.pace_at_communicating_modules(adapter.module, active_window, patches)
+    if trains:
+        stage.adopt_optimizer(window, updater, zero_grad, idle_groups, patches)
+        outside_tools = OutsideTools(adapter, window, param_index, patches)
+        redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
+        redirect_zero_grad(adapter.module, lambda: adapter.engine.zero_grad(), patches)
+    if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
+        held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
+        announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
+    parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
+    return Training(*parts, changes, outside_tools, fetcher, partitioned_use, receivers)
+
+
+def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:
+    """On stage 0 one optimizer can serve the models of several engines."""
+
+    def for_all() -> None:
+        zero_grad()
+        for other in live_engines():
+            if other.basic_optimizer is adapter.basic_optimizer and other.module is not adapter.module:
+                other.engine.zero_grad()
+
+    return for_all
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"

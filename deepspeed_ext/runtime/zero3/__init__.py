@@ -1,1 +1,0 @@
-"""Gathering and releasing ZeRO-3 parameters."""

@@ -1,0 +1,217 @@
+"""Typed access to a DeepSpeed engine, and the one list of live engines."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+from deepspeed.runtime.engine import _ENGINE_BACKWARD_GRAPH_TRACKER, DeepSpeedEngine
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+
+from ..compat.releases import replicated_kv_reducers
+from ..errors import UnsupportedError
+from ..gradients.window import Window
+from ..patching import replaced
+
+LOWEST_AUTOCAST_SCALE = 1.0
+
+_adapters: "weakref.WeakKeyDictionary[EngineAdapter, None]" = weakref.WeakKeyDictionary()
+
+
+def live_engines() -> list["EngineAdapter"]:
+    """Oldest first."""
+    return [adapter for adapter in _adapters if adapter.is_alive()]
+
+
+def backward_is_divided() -> bool:
+    """Inside autograd: whether the `backward` of some DeepSpeed engine has started this pass."""
+    return bool(_ENGINE_BACKWARD_GRAPH_TRACKER.is_current_graph_registered())
+
+
+class _SkippingOptimizer:
+    """Makes DeepSpeed count a skipped step, and leave the weights and the scheduler alone."""
+
+    overflow = True
+
+    def __init__(self, optimizer: Any) -> None:
+        self.param_groups = optimizer.param_groups
+
+    def step(self) -> None:
+        """Nothing."""
+
+    zero_grad = step
+
+
+class EngineAdapter:
+    """All that the parts of training may read of the engine or write to it. It does not keep the engine alive."""
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        self._engine = weakref.ref(engine)
+        self.module: torch.nn.Module = engine.module
+        self.basic_optimizer: torch.optim.Optimizer | None = engine.basic_optimizer
+        self.optimizer: Any = engine.optimizer  # DeepSpeed's wrapper, if there is one
+        self.zero_stage = int(engine.zero_optimization_stage())
+        self.window: Window | None = None  # of training, unless that runs on DeepSpeed's own path
+        self.loss_divisor = 1  # of the last call of `backward`
+
+    @property
+    def engine(self) -> DeepSpeedEngine:
+        if (engine := self._engine()) is None:
+            raise UnsupportedError("The engine has been deleted.")
+        return engine
+
+    def register(self) -> None:
+        _adapters[self] = None
+
+    def unregister(self) -> None:
+        _adapters.pop(self, None)
+
+    def is_alive(self) -> bool:
+        return self._engine() is not None
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.basic_optimizer is not None and self.optimizer is not self.basic_optimizer
+
+    @property
+    def parameter_offload(self) -> Any:
+        """DeepSpeed's manager of ZeRO-3 parameters, or None."""
+        offload = getattr(self.optimizer, "parameter_offload", self.optimizer)
+        return offload if isinstance(offload, DeepSpeedZeRoOffload) else None
+
+    # Accumulation
+
+    def accumulation_steps(self) -> int:
+        return int(self.engine.gradient_accumulation_steps())
+
+    def is_boundary(self) -> bool:
+        return bool(self.engine.is_gradient_accumulation_boundary())
+
+    def counts_micro_steps(self) -> bool:
+        """The engine's own count sets the boundary."""
+        engine = self.engine
+        return bool(engine.managed_gradient_accumulation()) and engine._is_gradient_accumulation_boundary is None
+
+    def may_sync(self) -> bool:
+        return bool(self.engine.require_backward_grad_sync)
+
+    def reduces_in_backward(self) -> bool:
+        return bool(self.engine.enable_backward_allreduce)
+
+    def updates(self) -> int:
+        return int(self.engine.global_steps)
+
+    def samples_per_backward(self) -> int:
+        return int(self.engine.train_micro_batch_size_per_gpu() * self.engine.dp_world_size)
+
+    def skip_to_boundary(self) -> None:
+        steps = self.accumulation_steps()
+        self.engine.micro_steps += steps - 1 - self.engine.micro_steps % steps
+
+    def forget_window(self, steps: int) -> None:
+        engine = self.engine
+        engine.micro_steps -= steps
+        engine._unmanaged_backward_count, engine._manual_backward_expected, engine.losses = 0, False, None
+        if hasattr(self.optimizer, "_backward_active_depth"):
+            self.optimizer._backward_active_depth = 0
+        if not engine._running_engine_step:
+            self._forget_open_calls()
+
+    def keeping_boundary(self) -> contextlib.ExitStack:
+        """A block after which the boundary and `no_sync` are as before it."""
+        undo = contextlib.ExitStack()
+        for owner in (self.engine, self.optimizer):
+            for name in ("_is_gradient_accumulation_boundary", "require_backward_grad_sync"):
+                if hasattr(owner, name):
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+        return undo
+
+    # Backward
+
+    def backward_depth(self) -> int:
+        """How many calls of DeepSpeed's `backward` are under way."""
+        return int(self.engine._running_engine_backward_count)
+
+    def is_driving_backward(self) -> bool:
+        """Also in a pipeline's schedule, which does not go through `backward`."""
+        return bool(self.engine._running_engine_backward)
+
+    @property
+    def loss_is_scaled(self) -> bool:
+        """The program has called `engine.scale` for a backward pass of its own."""
+        return bool(self.engine._manual_backward_expected)
+
+    @loss_is_scaled.setter
+    def loss_is_scaled(self, value: bool) -> None:
+        self.engine._manual_backward_expected = value
+
+    def never_scales_the_loss(self) -> bool:
+        """On stage 0 DeepSpeed unscales fp16 gradients that it never scaled."""
+        return not self.zero_stage and bool(self.engine.fp16_enabled())
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return DeepSpeedEngine.scale(self.engine, loss)
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool) -> torch.Tensor:
+        self.loss_divisor = self.accumulation_steps() if scale_wrt_gas else 1
+        return DeepSpeedEngine.backward(self.engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+
+    def backward_prologue(self) -> None:
+        DeepSpeedEngine._backward_prologue(self.engine)
+        for reducer in replicated_kv_reducers(self.engine):
+            reducer.set_accumulation_state(self.is_boundary(), False, False)  # no gradient stays in `.grad`
+
+    def backward_epilogue(self, window: Window) -> None:
+        """DeepSpeed calls the reduction between its timers. Whether it communicates was settled at the start."""
+        if self.backward_depth() <= 1:
+            with replaced(self.engine, allreduce_gradients=window.end_backward, enable_backward_allreduce=True):
+                DeepSpeedEngine._backward_epilogue(self.engine)
+
+    # The step
+
+    def step(self, lr_kwargs: dict[str, Any] | None) -> None:
+        engine = self.engine
+        try:
+            # Unmanaged accumulation would reduce here; the update does that itself.
+            with replaced(engine, zero_optimization_partition_gradients=lambda: False, enable_backward_allreduce=False):
+                DeepSpeedEngine.step(engine, lr_kwargs)
+        except BaseException:
+            self._forget_open_calls()
+            raise
+
+    def note_no_step(self) -> None:
+        self.engine._step_applied = False
+
+    def can_skip_update(self) -> bool:
+        """Something of DeepSpeed's stands between the engine and the program's optimizer."""
+        return self.is_wrapped or self.engine.torch_autocast_z0_gradscaler is not None
+
+    def update(self, lr_kwargs: dict[str, Any] | None) -> None:
+        DeepSpeedEngine._take_model_step(self.engine, lr_kwargs)
+
+    def skip_update(self, lr_kwargs: dict[str, Any] | None, norm: float) -> None:
+        skipping = {"optimizer": _SkippingOptimizer(self.optimizer), "clip_fp32_gradients": lambda: None}
+        with replaced(self.engine, torch_autocast_z0_gradscaler=None, **skipping):
+            self.update(lr_kwargs)
+        self.set_global_norm(norm)
+
+    def set_global_norm(self, norm: float) -> None:
+        self.engine._global_grad_norm = norm
+
+    def lowest_loss_scale(self) -> float | None:
+        """None unless the scale is dynamic."""
+        engine = self.engine
+        if engine.torch_autocast_z0_gradscaler or getattr(self.optimizer, "torch_autocast_gradscaler", None):
+            return LOWEST_AUTOCAST_SCALE
+        is_dynamic = engine.fp16_enabled() and engine.dynamic_loss_scale()
+        return float(engine._config.float16_config.min_loss_scale) if is_dynamic else None
+
+    def write_figures(self, figures: dict[str, float]) -> None:
+        engine = self.engine
+        samples = engine.global_samples + engine.train_batch_size()  # as DeepSpeed counts this update
+        engine.monitor.write_events([(tag, value, samples) for tag, value in figures.items()])
+
+    def _forget_open_calls(self) -> None:
+        self.engine._running_engine_step = False
+        for timer in self.engine.timers.timers.values():
+            timer.started_ = False

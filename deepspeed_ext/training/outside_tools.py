@@ -1,0 +1,107 @@
+"""Code that takes gradients from `.grad`, where the engine may not have left them: other optimizers, and clipping."""
+
+import functools
+import inspect
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._torch import CLIPPING
+from ..comm.calls import agree_on_call
+from ..errors import UnsupportedError
+from ..gradients.param_index import ParamIndex
+from ..gradients.phase import Phase
+from ..gradients.window import Contents, Window
+from ..log import WarnOnce
+from ..patching import Patches
+from ..zero3.params import has_partition
+from .adapter import EngineAdapter, live_engines
+
+
+class OutsideTools:
+    """Owns the optimizers that have been found right."""
+
+    def __init__(self, adapter: EngineAdapter, window: Window, param_index: ParamIndex, patches: Patches) -> None:
+        self._adapter, self._window, self._param_index, self._warn = adapter, window, param_index, WarnOnce()
+        self._trusted: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        this = weakref.ref(self)  # both hooks belong to the whole process
+
+        def before_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+            if not torch.compiler.is_compiling() and (tools := this()) is not None:
+                tools.check_optimizer(optimizer)
+
+        patches.add_hook(register_optimizer_step_pre_hook(before_step))
+        if adapter.zero_stage:
+            _watchers.add(self)
+            patches.on_undo(lambda: _watchers.discard(self))  # not `this`, which the garbage collector clears first
+            patches.set(*CLIPPING, functools.partial(_clip))
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._trusted or not self._window.phases.owns_grad() or not self._adapter.is_alive():
+            return
+        for engine in live_engines():
+            if optimizer is engine.basic_optimizer or (engine.window and Phase.UPDATING in engine.window.phases):
+                return
+        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        params = {name: p for name, p in self._param_index.params.items() if id(p) in held and p.requires_grad}
+        if params and (problem := self._problem(params)):
+            raise UnsupportedError(
+                f"An optimizer that the engine does not own holds {next(iter(params))}, {problem}. Give that layer a "
+                "parameter group in the engine's optimizer, or an engine of its own."
+            )
+        self._trusted.add(optimizer)
+
+    def note_clipping(self, params: list[torch.Tensor], limit: float) -> None:
+        window = self._window
+        if window.is_open and window.phases.owns_grad() and any(id(p) in window.layout_of for p in params):
+            self._warn_if_unclipped("torch's clip_grad_norm_()", limit, "does not see the reduced gradients")
+
+    def note_norm_request(self) -> None:
+        """accelerate's `clip_grad_norm_` only asks the engine for the last norm."""
+        frame = inspect.currentframe()
+        for _ in range(4):
+            frame = frame and frame.f_back
+            if frame and frame.f_code.co_name == "clip_grad_norm_":
+                limit = frame.f_locals.get("max_norm", math.inf)
+                self._warn_if_unclipped("accelerator.clip_grad_norm_()", limit, "comes after the update")
+
+    def _warn_if_unclipped(self, call: str, limit: float, why: str) -> None:
+        if self._adapter.is_alive() and not self._adapter.engine.gradient_clipping() and limit < math.inf:
+            self._warn(
+                f'{call} {why} here, so nothing is clipped. Set "gradient_clipping": {limit} in the config.', key="clip"
+            )
+
+    def _problem(self, params: dict[str, torch.Tensor]) -> str:
+        window, adapter = self._window, self._adapter
+        grads = [param.grad for param in params.values() if param.grad is not None]
+        if not window.is_open and not adapter.updates():
+            return ""
+        if any(map(has_partition, params.values())):
+            return "which ZeRO-3 has partitioned"
+        if not grads:
+            return "whose gradient the engine has taken out of .grad"
+        if not window.is_open and all(id(param) in window.layout_of for param in params.values()):
+            return ""  # the program has gone on without the engine
+        if window.storage.loss_scale() != 1:
+            return "whose gradient still has the engine's loss scale"
+        if not adapter.zero_stage and window.contents is Contents.REDUCED:
+            return ""
+        own = [float(torch.linalg.vector_norm(grad.to_dense(), dtype=torch.float64)) for grad in grads]
+        _, norms = agree_on_call(
+            window.comm.rank_sync, window.comm.call_timeout, "a second optimizer's step", lambda: (None, "", repr(own))
+        )
+        return "whose gradient has not been reduced over the ranks" if len(set(norms)) > 1 else ""
+
+
+_watchers: "weakref.WeakSet[OutsideTools]" = weakref.WeakSet()
+_stock_clip = getattr(*CLIPPING)
+
+
+def _clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(parameters, list) and not torch.compiler.is_compiling():
+        for tools in _watchers:
+            tools.note_clipping(parameters, max_norm)
+    return _stock_clip(parameters, max_norm, *args, **kwargs)

@@ -1,0 +1,89 @@
+"""Partitioned parameters, seen whole. None of this needs an engine."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
+
+from .._torch import after_this_backward, version_of
+from ..comm.calls import agree_on_call
+from ..comm.group import CommGroup
+from ..comm.rank_sync import RankSync
+from ..errors import ArgumentError
+
+AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
+
+
+def full_shape(param: torch.Tensor) -> torch.Size:
+    """A parameter's true shape, also while ZeRO-3 has it partitioned. No communication."""
+    if not isinstance(param, torch.Tensor):
+        raise ArgumentError(f"full_shape() takes a parameter, not a {type(param).__name__}.")
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+def has_partition(param: Any) -> bool:
+    return hasattr(param, "ds_id") and param.ds_numel > 0
+
+
+def partition_version(param: Any) -> int:
+    return version_of(param.ds_tensor)
+
+
+def is_partitioned(param: Any) -> bool:
+    return getattr(param, "ds_status", None) is NOT_AVAILABLE
+
+
+def is_gathered_by_user(param: Any) -> bool:
+    """Inside a `GatheredParameters` block."""
+    return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
+
+
+@contextlib.contextmanager
+def made_whole(params: Sequence[Any]) -> Iterator[None]:
+    """Unlike `GatheredParameters`, this nests, and leaves alone what was whole already."""
+    missing = [param for param in params if is_partitioned(param)]
+    if missing:
+        missing[0].all_gather(param_list=missing)
+        CommGroup.of(missing[0].ds_process_group).count_collective()
+    try:
+        yield
+    finally:
+        for param in missing:
+            param.partition()
+
+
+def full_param(param: torch.Tensor) -> torch.Tensor:
+    """A parameter's whole value, which stays valid after the call. Gradients flow through it to the parameter.
+
+    Every rank must call it for a ZeRO-3 parameter. Any other tensor is returned as it is.
+    """
+    if not isinstance(param, torch.Tensor):
+        raise ArgumentError(f"full_param() takes a parameter, not a {type(param).__name__}.")
+    zero: Any = param
+    if not hasattr(param, "ds_id"):
+        return param
+    if is_partitioned(param):
+        group, timeout = CommGroup.of(zero.ds_process_group), getattr(param, "zero_call_timeout", None)
+        described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
+        agree_on_call(RankSync.of(group), timeout, "full_param", lambda: (None, described, None))
+    with made_whole([param]):
+        whole = param.clone()
+    if whole.grad_fn is not None:
+        whole.grad_fn.register_prehook(lambda grads: _lend_shape(zero))
+    return whole
+
+
+def _lend_shape(param: Any) -> None:
+    """Autograd lays a gradient out like its parameter, and so needs the shape, though not the values."""
+    if not is_partitioned(param):
+        return
+    empty = param.data
+    param.data = empty.new_full((), torch.nan).expand(param.ds_shape)
+
+    def take_back() -> None:
+        if is_partitioned(param):
+            param.data = empty
+
+    after_this_backward(take_back)
