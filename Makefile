@@ -7,7 +7,7 @@ WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 CUDA_TORCH ?= 2.11.0
 # With the pinned one, these are `TESTED` in deepspeed_ext/compat/names.py.
-DEEPSPEED ?= 0.19.6 0.19.9 0.20.2
+DEEPSPEED ?= 0.19.6 0.19.9 0.20.3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 

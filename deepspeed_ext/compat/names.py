@@ -13,7 +13,7 @@ from ..errors import UnsupportedError
 from ..log import announce
 
 SUPPORTED = ">=0.19.6,<0.21"
-TESTED = ("0.19.6", "0.19.9", "0.20.2", "0.20.3")  # by CI; the Makefile installs them
+TESTED = ("0.19.6", "0.19.9", "0.20.3", "0.20.4")  # by CI; the Makefile installs them
 
 # What we override, call, read or replace. tests/local/test_private_names.py fails on a name that is missing here.
 OF_MODULES_AND_CLASSES = {
@@ -103,6 +103,7 @@ SINCE = {
         "runtime.zero.stage3": "_grad_scale_for_cpu_adam _move_state_to_backup_optimizer",
     },
     "0.20.3": {"runtime.engine": "_replicated_kv_reducers"},
+    "0.20.4": {"runtime.fp16.unfused_optimizer": "_shared_grads_norm"},
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -204,13 +205,13 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
         training.updater.take_step(lr_kwargs)
 
     @_on_our_path
-    def clip_fp32_gradients(self, training: Training) -> None:
+    def clip_fp32_gradients(self, training: Training) -> Any:
         updater = training.updater
         if updater.is_updating and not updater.norm().is_finite:
-            return
+            return math.inf
         if updater.is_updating and not updater.is_model_parallel:
             return updater.clip(self.gradient_clipping())
-        super().clip_fp32_gradients()
+        return super().clip_fp32_gradients()
 
     @_on_our_path
     def get_global_grad_norm(self, training: Training) -> Any:

@@ -96,12 +96,13 @@ class Updater:
             self._norm = None
             accumulation.end_update()
 
-    def clip(self, limit: float) -> None:
-        """For stage 0 in fp32, where no wrapper of DeepSpeed's does it."""
+    def clip(self, limit: float) -> float:
+        """Clips on stage 0 in fp32, where no wrapper of DeepSpeed's does it, and returns the norm from before."""
         result = self.norm()
         self._adapter.set_global_norm(norm := result.norm / self._window.storage.loss_scale())
         if (factor := limit / (norm + 1e-6)) < 1:
             multiply_all([each.param.grad for each in result.layouts if each.param.grad is not None], factor)
+        return norm
 
     def _sync(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:
         if self._accumulation.drops:

@@ -6,6 +6,7 @@ import torch
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
+from ...compat.names import is_before
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
 from ...patching import Patches, replaced, with_globals
@@ -78,7 +79,7 @@ class _NoOverflow:
 
 
 class _SixteenBitOptimizer(OptimizerMixin):
-    _norm_of_group: ClassVar[str]  # the function with which the stock `step` measures gradients
+    _norm_of_group: ClassVar[tuple[str, ...]]  # the functions with which the stock `step` measures gradients
 
     def adopt(self, patches: Patches) -> None:
         super().adopt(patches)
@@ -91,17 +92,18 @@ class _SixteenBitOptimizer(OptimizerMixin):
         if self._updater.is_model_parallel or not self._stage.optimizes_exactly(result.layouts):
             return super()._update(closure)
         # DeepSpeed would find both out again, and wait for the device at each parameter.
-        known = {self._norm_of_group: lambda *args, **kwargs: 0.0, "get_global_norm": lambda norm_list: result.norm}
-        with replaced(self, overflow_checker=_NoOverflow()):
-            return with_globals(super(OptimizerMixin, type(self)).step, **known)(self, closure)
+        unmeasured = dict.fromkeys(self._norm_of_group, lambda *args, **kwargs: 0.0)
+        stock_step = super(OptimizerMixin, type(self)).step
+        with replaced(self, overflow_checker=_NoOverflow(), _shared_grads_norm=lambda group: 0.0):
+            return with_globals(stock_step, get_global_norm=lambda norm_list: result.norm, **unmeasured)(self, closure)
 
 
 class FusedStage0Optimizer(_SixteenBitOptimizer, WithoutIdleGroups, FP16_Optimizer):
-    _norm_of_group = "get_flattened_grad_norm"
+    _norm_of_group = ("get_flattened_grad_norm",)
 
 
 class UnfusedStage0Optimizer(_SixteenBitOptimizer, FP16_UnfusedOptimizer):
-    _norm_of_group = "get_weight_norm"
+    _norm_of_group = ("get_weight_norm",) if is_before("0.20.4") else ()
 
     def _update(self, closure: Any) -> Any:
         result = super()._update(closure)
