@@ -39,10 +39,11 @@ def start(name, swap_folder=None, **settings):
     model = torch.nn.Sequential(torch.nn.Linear(35, 33), torch.nn.Tanh(), frozen, torch.nn.Linear(33, 1))
     stage, make_optimizer = CHECKPOINTS[name]
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    if name == "nvme":
+        zero["sub_group_size"] = 500
     if swap_folder:
         disk = {"device": "nvme", "nvme_path": str(swap_folder)}
         zero |= {"offload_optimizer": disk, "offload_param": disk | {"buffer_size": 2000, "max_in_cpu": 0}}
-        zero["sub_group_size"] = 500
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "zero_force_ds_cpu_optimizer": False,
