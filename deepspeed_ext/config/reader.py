@@ -15,7 +15,7 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from ..compat.releases import KEYS_TO_COME, REMOVED_KEYS
 from ..errors import ConfigError
 from ..log import listing, suggestion, warn
-from .settings import BLOCK, KEYS
+from .settings import BLOCK, Settings
 
 # Top-level keys whose value DeepSpeed uses as it comes, with no default to fall back on.
 _NUMBERS = """
@@ -142,7 +142,7 @@ def _mend(value: Any, path: str, autos: list[str]) -> Any:
 
 def _check_keys(config: dict[str, Any]) -> None:
     for key in config:
-        if key in KEYS:
+        if key in Settings.model_fields:
             warn(f'the config key "{key}" has no effect at the top level. Put it inside "{BLOCK}": {{...}}.')
         elif key in KEYS_TO_COME:
             warn(f'the config key "{key}" needs DeepSpeed {KEYS_TO_COME[key]} or newer. This one ignores it.')
