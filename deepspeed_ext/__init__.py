@@ -7,7 +7,8 @@ from .errors import DeepSpeedExtError
 
 if TYPE_CHECKING:
     from . import ops
-    from .entry import get_engine, initialize, patch, unpatch
+    from .entry import initialize, patch, unpatch
+    from .runtime.engine import get_engine
     from .zero3.params import full_param, full_shape
 
 __version__ = "0.2.0"
@@ -15,7 +16,8 @@ __all__ = ["DeepSpeedExtError", "full_param", "full_shape", "get_engine", "initi
 
 # Loaded on first use: `deepspeed-ext report` needs neither torch nor DeepSpeed, and `doctor` must outlive a broken one.
 _HOME_OF = {
-    **dict.fromkeys(["get_engine", "initialize", "patch", "unpatch"], ".entry"),
+    "get_engine": ".runtime.engine",
+    **dict.fromkeys(["initialize", "patch", "unpatch"], ".entry"),
     **dict.fromkeys(["full_param", "full_shape"], ".zero3.params"),
 }
 

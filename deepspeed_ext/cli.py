@@ -54,7 +54,8 @@ def _doctor() -> int:
 
 
 def _verify(config: str | None, ranks: int | None) -> int:
-    from .verify.command import CANNOT_RUN, verify
+    from .verify import CANNOT_RUN
+    from .verify.command import verify
 
     try:
         return verify(config, ranks)

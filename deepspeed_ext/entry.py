@@ -5,18 +5,15 @@ import inspect
 from typing import Any
 
 import deepspeed
-import torch
 
 from .compat.names import announce_untested_release, check_deepspeed
 from .config.reader import read_config
-from .errors import ArgumentError
 from .integrations import peft, trainer_reports
 from .patching import Patches, copy_of, with_globals
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import PIPELINE_ENGINES
 from .runtime.wrapped_initialize import around_wrapper, stock_initialize
-from .training.adapter import live_engines
 
 _stock_initialize = copy_of(stock_initialize())  # which `around_wrapper` leaves as it is
 _patches = Patches()
@@ -81,24 +78,3 @@ def patch() -> None:
 def unpatch() -> None:
     """Undo `patch`. Engines that exist stay as they are."""
     _patches.undo()
-
-
-def get_engine(model: torch.nn.Module) -> Engine:
-    """The latest engine that wraps `model`, a model around it or a model inside it."""
-    if isinstance(model, Engine):
-        return model
-    if not isinstance(model, torch.nn.Module):
-        raise ArgumentError(f"get_engine() takes a model, not a {type(model).__name__}.")
-    engines = [adapter.engine for adapter in reversed(live_engines())]
-    for is_related in (
-        lambda wrapped: wrapped is model,
-        lambda wrapped: any(module is model for module in wrapped.modules()),
-        lambda wrapped: any(module is wrapped for module in model.modules()),
-    ):
-        if found := next((engine for engine in engines if is_related(engine.module)), None):
-            found._tether.hold_for_good()  # the program may well come back for it
-            return found
-    raise ArgumentError(
-        "No deepspeed_ext engine wraps this model. Call deepspeed_ext.patch() before accelerate or Trainer prepares "
-        "the model, and get_engine() after."
-    )

@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..entry import get_engine
 from ..gradients.hooks import check_callable
 from ..monitor.records import TAG_PREFIX, Record
+from ..runtime.engine import get_engine
 
 
 class StepHookCallback(TrainerCallback):

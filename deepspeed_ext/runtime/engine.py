@@ -15,7 +15,7 @@ from ..comm.ops import Kind, Op
 from ..compat.names import check_instance
 from ..compat.releases import known_faults
 from ..config.settings import Settings, read_settings
-from ..errors import ConfigError, UnsupportedError
+from ..errors import ArgumentError, ConfigError, UnsupportedError
 from ..gradients import phase
 from ..gradients.outputs import hidden_outputs
 from ..gradients.phase import Phase
@@ -85,7 +85,7 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
 
     def __del__(self) -> None:
         """DeepSpeed's optimizer would strip the parameters of what a later engine on this model has put there."""
-        is_succeeded = "_adapter" in vars(self) and any(other.module is self.module for other in live_engines())
+        is_succeeded = "_adapter" in vars(self) and self._adapter.on_same_model()
         with replaced(self, optimizer=None) if is_succeeded else contextlib.nullcontext():
             super().__del__()
 
@@ -252,3 +252,24 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
 
 class HybridEngine(DeepSpeedHybridEngine, Engine):
     """Ours comes second, so that DeepSpeed's calls of `super()` reach it."""
+
+
+def get_engine(model: torch.nn.Module) -> Engine:
+    """The latest engine that wraps `model`, a model around it or a model inside it."""
+    if isinstance(model, Engine):
+        return model
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentError(f"get_engine() takes a model, not a {type(model).__name__}.")
+    engines = [adapter.engine for adapter in reversed(live_engines())]
+    for is_related in (
+        lambda wrapped: wrapped is model,
+        lambda wrapped: any(module is model for module in wrapped.modules()),
+        lambda wrapped: any(module is wrapped for module in model.modules()),
+    ):
+        if found := next((engine for engine in engines if is_related(engine.module)), None):
+            found._tether.hold_for_good()  # the program may well come back for it
+            return found
+    raise ArgumentError(
+        "No deepspeed_ext engine wraps this model. Call deepspeed_ext.patch() before accelerate or Trainer prepares "
+        "the model, and get_engine() after."
+    )

@@ -15,22 +15,24 @@ from ..gradients.window import Window
 from ..log import announce
 from ..monitor.recorder import Recorder
 from ..patching import Patches
-from ..training import communication
 from ..training.accumulation import Accumulation
-from ..training.adapter import EngineAdapter, live_engines
+from ..training.adapter import EngineAdapter
 from ..training.direct_backward import DirectBackward
 from ..training.idle_groups import IdleGroups
 from ..training.model_changes import ModelChanges
 from ..training.outside_tools import OutsideTools
 from ..training.receiver import TrainingReceiver
+from ..training.stage import Stage
 from ..training.update import Updater
 from ..training.zero_grad import redirect_zero_grad
 from ..zero3.disk import manage_buffers
 from ..zero3.fetcher import Fetcher
 from ..zero3.params import full_shape
 from ..zero3.partitioned_use import PartitionedUse
+from . import communication
 from .parameter_offload import take_over_parameters
-from .stages import Stage, stage_of
+from .stages import stage_of
+from .stages.base import WrappedStage
 
 
 @dataclass(frozen=True)
@@ -97,11 +99,12 @@ def build_training(
         accumulation.after_discard = fetcher.forget
         partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
-    if trains:
+    if isinstance(stage, WrappedStage):
         stage.adopt_optimizer(window, updater, zero_grad, idle_groups, patches)
+    if trains:
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
-        redirect_zero_grad(adapter.module, lambda: adapter.engine.zero_grad(), patches)
+        redirect_zero_grad(adapter.module, adapter.zero_grad, patches)
     if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
@@ -110,13 +113,12 @@ def build_training(
 
 
 def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:
-    """On stage 0 one optimizer can serve the models of several engines."""
+    """Extends `zero_grad` to the other engines that the optimizer serves."""
 
     def for_all() -> None:
         zero_grad()
-        for other in live_engines():
-            if other.basic_optimizer is adapter.basic_optimizer and other.module is not adapter.module:
-                other.engine.zero_grad()
+        for other in adapter.optimizer_sharers():
+            other.zero_grad()
 
     return for_all
 

@@ -14,7 +14,7 @@ from ..gradients.param_index import Named, Select
 from ..gradients.probe import ProbeReader, ProbeReceiver
 from ..per_sample.capture import Capture, Host
 from ..per_sample.results import Findings, Samples
-from ..training.adapter import EngineAdapter, live_engines
+from ..training.adapter import EngineAdapter
 from .parts import Training
 
 
@@ -25,7 +25,7 @@ def sampling(
     adapter, index, receivers = training.adapter, training.param_index, training.receivers
     receiver = training.receiver
     probe = receiver if isinstance(receiver, ProbeReceiver) else None
-    if adapter.engine.pipeline_parallelism:
+    if adapter.is_pipeline():
         raise UnsupportedError("Per-sample gradients are not available in a pipeline, where no rank sees a whole one.")
     receiver.window.phases.require("engine.per_sample()", phase.REDUCE)
     trainable = probe.trainable if probe else {param for param in index.params.values() if param.requires_grad}
@@ -74,8 +74,7 @@ def _choose_against(training: Training, choose: Callable[[], Named], against: ob
 
 
 def _backward_scale(adapter: EngineAdapter) -> float:
-    """Of the backward pass that is about to start. In one of the program's own, only the weights' hooks divide."""
-    driving = next((other for other in [adapter, *live_engines()] if other.is_driving_backward()), None)
-    if driving is not None and driving.window is not None:
-        return driving.window.storage.loss_scale() / driving.loss_divisor
-    return adapter.window.storage.loss_scale() if adapter.window is not None and adapter.loss_is_scaled else 1.0
+    """The factor on the backward pass that is about to start. In the program's own, only the weights' hooks divide."""
+    if (driving := adapter.driving_engine()) is not None:
+        return driving.loss_scale() / driving.loss_divisor
+    return adapter.loss_scale() if adapter.loss_is_scaled else 1.0

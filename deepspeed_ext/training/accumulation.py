@@ -12,7 +12,7 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..log import warn
-from .adapter import EngineAdapter, live_engines
+from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
 from .extra_passes import ExtraPasses, Purpose
 
@@ -160,7 +160,7 @@ class Accumulation:
             return Purpose.DECLARED
         if not adapter.may_sync():
             return Purpose.HELD_BACK
-        others = (other for other in live_engines() if other.module is not adapter.module and other.basic_optimizer)
+        others = (other.basic_optimizer for other in adapter.on_other_models())
         return Purpose.SHARED if loss is None and any(others) else Purpose.OWN
 
     def _block_is_a_window(self) -> bool:

@@ -2,12 +2,15 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.engine import _ENGINE_BACKWARD_GRAPH_TRACKER, DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
+from ..comm.group import CommGroup
 from ..compat.releases import replicated_kv_reducers
 from ..errors import UnsupportedError
 from ..gradients.window import Window
@@ -50,6 +53,7 @@ class EngineAdapter:
         self.module: torch.nn.Module = engine.module
         self.basic_optimizer: torch.optim.Optimizer | None = engine.basic_optimizer
         self.optimizer: Any = engine.optimizer  # DeepSpeed's wrapper, if there is one
+        self.param_names: dict[torch.Tensor, str] = engine.param_names
         self.zero_stage = int(engine.zero_optimization_stage())
         self.window: Window | None = None  # of training, unless that runs on DeepSpeed's own path
         self.loss_divisor = 1  # of the last call of `backward`
@@ -78,6 +82,55 @@ class EngineAdapter:
         """DeepSpeed's manager of ZeRO-3 parameters, or None."""
         offload = getattr(self.optimizer, "parameter_offload", self.optimizer)
         return offload if isinstance(offload, DeepSpeedZeRoOffload) else None
+
+    # Other engines
+
+    def others(self) -> list["EngineAdapter"]:
+        return [other for other in live_engines() if other is not self]
+
+    def on_same_model(self) -> list["EngineAdapter"]:
+        return [other for other in self.others() if other.module is self.module]
+
+    def on_other_models(self) -> list["EngineAdapter"]:
+        return [other for other in self.others() if other.module is not self.module]
+
+    def optimizer_sharers(self) -> list["EngineAdapter"]:
+        """The engines of other models that this one's optimizer serves too, as it can on stage 0."""
+        return [other for other in self.on_other_models() if other.basic_optimizer is self.basic_optimizer]
+
+    def driving_engine(self) -> "EngineAdapter | None":
+        """The one whose `backward` is running, this one before all others."""
+        return next((each for each in [self, *self.others()] if each.window and each.is_driving_backward()), None)
+
+    # Ranks
+
+    def data_parallel_group(self) -> CommGroup:
+        return CommGroup.of(self.engine.seq_data_parallel_group or torch.distributed.group.WORLD)
+
+    def model_parallel_group(self) -> CommGroup | None:
+        """The ranks that hold the other parts of this rank's model, under tensor or pipeline parallelism."""
+        mpu = self.engine.mpu
+        if mpu is None or hasattr(mpu, "initialize_sequence_parallel") or not hasattr(mpu, "get_model_parallel_group"):
+            return None
+        group = CommGroup.of(mpu.get_model_parallel_group())
+        return group if group.size > 1 else None
+
+    def replicas_of(self, param: Any) -> CommGroup:
+        if is_moe_param(param):
+            return CommGroup.of(self.engine.expert_data_parallel_group[param.group_name])
+        return self.data_parallel_group()
+
+    def divisor_of(self, param: Any, replicas: CommGroup) -> float:
+        """Turns a gradient's sum into its mean. Each of an expert's few replicas has seen several ranks' tokens."""
+        engine = self.engine
+        ranks = engine.seq_dp_world_size if is_moe_param(param) else replicas.size
+        return float(ranks / engine.sequence_parallel_size) if engine.gradient_average else 1.0
+
+    def has_experts(self) -> bool:
+        return bool(self.engine.has_moe_layers)
+
+    def is_pipeline(self) -> bool:
+        return bool(self.engine.pipeline_parallelism)
 
     # Accumulation
 
@@ -145,6 +198,9 @@ class EngineAdapter:
     def loss_is_scaled(self, value: bool) -> None:
         self.engine._manual_backward_expected = value
 
+    def loss_scale(self) -> float:
+        return self.window.storage.loss_scale() if self.window else 1.0
+
     def never_scales_the_loss(self) -> bool:
         """On stage 0 DeepSpeed unscales fp16 gradients that it never scaled."""
         return not self.zero_stage and bool(self.engine.fp16_enabled())
@@ -178,6 +234,15 @@ class EngineAdapter:
         except BaseException:
             self._forget_open_calls()
             raise
+
+    def zero_grad(self) -> None:
+        self.engine.zero_grad()
+
+    def call_step_hook(self, hook: Callable[[Any], object]) -> None:
+        hook(self.engine)
+
+    def clips(self) -> bool:
+        return bool(self.engine.gradient_clipping())
 
     def note_no_step(self) -> None:
         self.engine._step_applied = False

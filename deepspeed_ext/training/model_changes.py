@@ -18,12 +18,13 @@ from ..errors import RankMismatchError, UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..gradients.window import Contents, Window
 from ..log import WarnOnce, listing, rank_listing
-from ..runtime.stages.base import Stage
+from ..optim.masters import Part
 from ..zero3 import disk
 from ..zero3.module_hooks import was_only_parametrized
 from ..zero3.params import full_shape, has_partition, is_gathered_by_user, is_partitioned
-from . import idle_groups, master_weights
-from .adapter import EngineAdapter, live_engines
+from . import idle_groups
+from .adapter import EngineAdapter
+from .stage import Stage
 
 REBUILD = "Call engine.destroy(), and then initialize again with the same model and a new optimizer."
 
@@ -43,7 +44,7 @@ class ModelChanges:
         """`given` are the parameters that the optimizer had before DeepSpeed took it."""
         self._adapter, self._stage, self._window, self._warn = adapter, stage, window, WarnOnce()
         self._param_index = param_index
-        trained = master_weights.parts_of(stage)
+        trained = stage.masters.parts
         self._trained = {layout.index: layout.param for layout in window.layouts if layout.param in trained}
         self._given = set(given)
         self._left_out = [param for param in given if param not in trained and full_shape(param).numel()]
@@ -62,7 +63,7 @@ class ModelChanges:
         self._group_sizes: list[int] = []
         self._frozen: set[int] | None = None  # None before the window's first backward pass
         self._written: set[str] = set()
-        self._new_partitions: set[torch.Tensor] = set()  # written, and not yet taken over
+        self._ahead_of_masters: set[torch.Tensor] = set()  # written, and not yet taken over
         self._agreed: Findings | None = Findings([], [], "")
         self._frozen_everywhere: list[torch.Tensor] = []
         self._marks = self._read_marks()
@@ -109,8 +110,8 @@ class ModelChanges:
                 self._check_same_values([set(each.written) for each in everyones])
         self._written.clear()
 
-    def holding_frozen(self) -> contextlib.AbstractContextManager[None]:
-        return master_weights.held_still(self._stage, self._frozen_everywhere)
+    def holding_frozen(self) -> contextlib.AbstractContextManager[object]:
+        return self._stage.holding_still(self._frozen_everywhere)
 
     @contextlib.contextmanager
     def without_added_groups(self) -> Iterator[None]:
@@ -144,15 +145,15 @@ class ModelChanges:
         """A checkpoint has set both copies."""
         self._marks = self._read_marks()
         self._written.clear()
-        self._new_partitions.clear()
+        self._ahead_of_masters.clear()
 
     @torch.no_grad()
     def take_over_writes(self) -> None:
-        """Or the next update would undo them. It does not communicate."""
+        """Copies the program's writes into the master weights, without communicating."""
         marks = self._read_marks()
-        if marks == self._marks and not self._new_partitions:
+        if marks == self._marks and not self._ahead_of_masters:
             return
-        parts, moved = master_weights.parts_of(self._stage), []
+        masters, moved = self._stage.masters, []
         names = {param: name for name, param in self._param_index.params.items()}
         for position, (param, old, new) in enumerate(zip(self._copied, self._marks, marks, strict=True)):
             if old == new:
@@ -164,14 +165,14 @@ class ModelChanges:
                     continue
                 if old[0] != new[0] and old[1] == new[1] and not was_only_parametrized(param, since=old[0]):
                     self._write_to_partition(name, param)
-                self._new_partitions.add(param)
-            elif param.numel() >= (part := parts[param]).stop:  # else it is resized or offloaded
-                master_weights.take_over(part, param.reshape(-1)[part.start : part.stop])
+                self._ahead_of_masters.add(param)
+            elif param.numel() >= masters.parts[param].layout.stop:  # else it is resized or offloaded
+                self._ahead_of_masters.add(param)
                 self._written.add(name)
                 moved += [param] if old[1] != new[1] else []
-        master_weights.take_over_partitions(self._stage, self._new_partitions)
-        self._new_partitions.clear()
-        master_weights.return_to_flat_buffer(self._stage, moved)
+        masters.take_over(self._ahead_of_masters, _own_elements)
+        self._ahead_of_masters.clear()
+        self._stage.return_to_flat_buffer(moved)
         self._marks = self._read_marks() if not any(map(is_gathered_by_user, self._copied)) else marks
 
     def _note_writes_to_partitions(self) -> None:
@@ -182,7 +183,7 @@ class ModelChanges:
         for position, (param, new) in enumerate(zip(self._copied, self._read_marks(), strict=True)):
             if new[1] != self._marks[position][1] and not is_gathered_by_user(param):
                 self._marks[position] = new
-                self._new_partitions.add(param)
+                self._ahead_of_masters.add(param)
 
     def _read_marks(self) -> list[tuple[int, int]]:
         if self._adapter.zero_stage == 3:
@@ -267,10 +268,8 @@ class ModelChanges:
         return ""
 
     def _shared(self) -> str:
-        own = self._adapter
-        for other in live_engines():
-            is_shared = other.basic_optimizer is own.basic_optimizer and other.module is not own.module
-            if is_shared and other.window is not None and other.window.contents is Contents.UNREDUCED:
+        for other in self._adapter.optimizer_sharers():
+            if other.window is not None and other.window.contents is Contents.UNREDUCED:
                 return (
                     "Two engines share this optimizer, so its step would apply the other's gradients before they are "
                     "reduced. Give each engine an optimizer of its own."
@@ -279,6 +278,11 @@ class ModelChanges:
 
 
 _FREEZE_LATER = "Or have it in the optimizer and trainable at initialize, and freeze it right afterwards."
+
+
+def _own_elements(part: Part) -> torch.Tensor:
+    param, start, stop = part.layout.param, part.layout.start, part.layout.stop
+    return disk.partition_of(param)[: stop - start] if has_partition(param) else param.reshape(-1)[start:stop]
 
 
 def _checksum(param: torch.Tensor) -> str:

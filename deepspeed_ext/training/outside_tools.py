@@ -18,7 +18,7 @@ from ..gradients.window import Contents, Window
 from ..log import WarnOnce
 from ..patching import Patches
 from ..zero3.params import has_partition
-from .adapter import EngineAdapter, live_engines
+from .adapter import EngineAdapter
 
 
 class OutsideTools:
@@ -42,7 +42,7 @@ class OutsideTools:
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer in self._trusted or not self._window.phases.owns_grad() or not self._adapter.is_alive():
             return
-        for engine in live_engines():
+        for engine in [self._adapter, *self._adapter.others()]:
             if optimizer is engine.basic_optimizer or (engine.window and Phase.UPDATING in engine.window.phases):
                 return
         held = {id(param) for group in optimizer.param_groups for param in group["params"]}
@@ -69,7 +69,7 @@ class OutsideTools:
                 self._warn_if_unclipped("accelerator.clip_grad_norm_()", limit, "comes after the update")
 
     def _warn_if_unclipped(self, call: str, limit: float, why: str) -> None:
-        if self._adapter.is_alive() and not self._adapter.engine.gradient_clipping() and limit < math.inf:
+        if self._adapter.is_alive() and not self._adapter.clips() and limit < math.inf:
             self._warn(
                 f'{call} {why} here, so nothing is clipped. Set "gradient_clipping": {limit} in the config.', key="clip"
             )

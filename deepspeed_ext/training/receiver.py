@@ -13,11 +13,11 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..reduction.layout import ShardLayout
-from ..runtime.stages import Stage
 from .accumulation import Accumulation
-from .adapter import EngineAdapter, backward_is_divided, live_engines
+from .adapter import EngineAdapter, backward_is_divided
 from .direct_backward import MUST_SCALE, DirectBackward
 from .model_changes import ModelChanges
+from .stage import Stage
 
 
 class TrainingReceiver:
@@ -84,17 +84,16 @@ class TrainingReceiver:
     def _adopt_backward(self) -> None:
         """A backward pass that `engine.backward` did not begin has reached the engine's outputs."""
         adapter, scale = self._adapter, self._stage.loss_scale()
-        windows = {other: other.window for other in live_engines() if other.window is not None}
-        if any(Phase.PROBING in window.phases for window in windows.values()):
+        if any(other.window and Phase.PROBING in other.window.phases for other in adapter.others()):
             raise WindowError(
                 "A backward pass in one engine's probe would add to the training gradients of another engine. Enter "
                 "a probe of that one too: `with first.probe(select), second.probe():`."
             )
-        driving = next((window for other, window in windows.items() if other.is_driving_backward()), None)
-        if adapter.is_driving_backward():  # a pipeline stage, which is handed gradients that are scaled already
+        driving = adapter.driving_engine()
+        if driving is adapter:  # a pipeline stage, which is handed gradients that are scaled already
             self._direct.leave_to_engine()
         elif driving is not None:  # that engine has divided by the accumulation steps, and applied its own loss scale
-            self._direct.begin(driving.storage.loss_scale() / scale)
+            self._direct.begin(driving.loss_scale() / scale)
         elif scale != 1 and not adapter.loss_is_scaled:
             raise WindowError(f"The loss must be scaled: {MUST_SCALE}.")
         else:

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,11 +21,8 @@ from ..log import announce, logger, nonfinite_places, rank_listing, warn
 from ..monitor.recorder import Outcome, Recorder
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
-from .communication import model_parallel_group
 from .direct_backward import DirectBackward
-
-if TYPE_CHECKING:
-    from .model_changes import ModelChanges
+from .model_changes import ModelChanges
 
 
 class Updater:
@@ -37,14 +34,14 @@ class Updater:
         window: Window,
         accumulation: Accumulation,
         direct: DirectBackward,
-        changes: "ModelChanges",
+        changes: ModelChanges,
         recorder: Recorder | None,
         on_nonfinite: str,
     ) -> None:
         self._adapter, self._window, self._accumulation, self._direct = adapter, window, accumulation, direct
         self._changes, self._recorder, self._on_nonfinite = changes, recorder, on_nonfinite
-        self._model_parts: CommGroup | None = model_parallel_group(adapter)
-        self.is_model_parallel: bool = self._model_parts is not None or adapter.engine.has_moe_layers
+        self._model_parts: CommGroup | None = adapter.model_parallel_group()
+        self.is_model_parallel: bool = self._model_parts is not None or adapter.has_experts()
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
         self._norm: GradNormResult | None = None
@@ -118,7 +115,7 @@ class Updater:
         self._accumulation.status = Status.COMPLETE
         with self._window.phases.block(Phase.STEP_HOOKS):
             for hook in list(self.step_hooks.values()):
-                hook(self._adapter.engine)
+                self._adapter.call_step_hook(hook)
         self._sync_with_changes(Kind.UPDATE)
 
     def _measure(self) -> GradNormResult:

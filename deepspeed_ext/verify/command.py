@@ -6,7 +6,6 @@ from .. import DeepSpeedExtError
 from .config import Machine, adapt, read
 from .placement import device_count, place
 
-CANNOT_RUN = 2
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 

@@ -9,13 +9,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from . import report
+from . import CANNOT_RUN, MISMATCH, report
 from .check import CannotRun, check
-from .command import CANNOT_RUN
 from .config import DEFAULTS, Config, Machine, adapt
 from .model import ROWS, Size
 
-MISMATCH = 1
 _TIMEOUT = datetime.timedelta(minutes=5)  # a rank may have to wait while another host compiles
 
 

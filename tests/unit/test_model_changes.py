@@ -30,7 +30,7 @@ from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError, full_param
 from deepspeed_ext.comm.rank_sync import RankSync
-from deepspeed_ext.training import master_weights as masters
+from deepspeed_ext.optim.masters import Masters
 
 pytestmark = pytest.mark.filterwarnings("error:deepspeed_ext")
 WITH_MASTERS = [*EACH_STORAGE[1:], Setup(0, "bf16"), Setup(3, "bf16", persist_below=10**6)]
@@ -92,7 +92,7 @@ def test_a_steady_run_compares_no_notes_and_copies_no_weights(setup, monkeypatch
     engine.module.blocks[0].requires_grad_(False)
     train(engine, 1)
     monkeypatch.setattr(RankSync, "collect", pytest.fail)
-    monkeypatch.setattr(masters, "take_over", pytest.fail)
+    monkeypatch.setattr(Masters, "take_over", pytest.fail)
     assert train(engine, 2).global_steps == 3
 
 

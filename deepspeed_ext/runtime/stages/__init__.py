@@ -8,14 +8,14 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...compat.names import check_instance
 from ...training.adapter import EngineAdapter
-from .base import Stage
+from ...training.stage import Stage
 from .bf16 import Bf16Stage
 from .nvme import NvmeStage
 from .stage0 import FusedStage0, Stage0, UnfusedStage0
 from .stage1_2 import Stage1And2
 from .stage3 import Stage3
 
-__all__ = ["STAGE_OF_WRAPPER", "Stage", "stage_of"]
+__all__ = ["STAGE_OF_WRAPPER", "stage_of"]
 
 STAGE_OF_WRAPPER: dict[type, type[Stage]] = {
     FP16_Optimizer: FusedStage0,

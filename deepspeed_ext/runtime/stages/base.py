@@ -1,21 +1,17 @@
 """What all stages share."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from deepspeed.moe.utils import is_moe_param
 
-from ...comm.group import CommGroup
-from ...gradients.storage import Storage
 from ...gradients.window import Window
 from ...patching import Patches, replaced
-from ...reduction.layout import ShardLayout
 from ...training import idle_groups
-from ...training.adapter import EngineAdapter
+from ...training.stage import Stage
 from ...training.update import Updater
-from ...zero3.params import full_shape, made_whole
+from . import frozen
 
 if TYPE_CHECKING:
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as _Stock
@@ -23,23 +19,10 @@ else:
     _Stock = object
 
 
-class Stage(Storage):
-    """Owns the layouts, and our views of DeepSpeed's gradient buffers. By itself it is an engine with no optimizer."""
+class WrappedStage(Stage):
+    """A stage on which one of DeepSpeed's optimizers wraps the program's."""
 
-    optimizer_class: ClassVar[type["OptimizerMixin"] | None] = None
-
-    def __init__(self, adapter: EngineAdapter) -> None:
-        super().__init__()
-        self.adapter, self.optimizer = adapter, adapter.optimizer
-        self.layouts: list[ShardLayout] = []
-
-    def make_layouts(self) -> list[ShardLayout]:
-        """Those that have not been made yet."""
-        return []
-
-    def has_changed(self) -> bool:
-        """Whether `make_layouts` has something to catch up with."""
-        return False
+    optimizer_class: ClassVar[type["OptimizerMixin"]]
 
     def adopt_optimizer(
         self,
@@ -49,45 +32,17 @@ class Stage(Storage):
         idle: idle_groups.IdleGroups,
         patches: Patches,
     ) -> None:
-        """The stock classes are chosen in code that we cannot reach, so the finished object changes its class."""
-        if self.optimizer_class is not None:
-            patches.set(self.optimizer, "__class__", self.optimizer_class)
-            links = {"_stage": self, "_window": window, "_updater": updater, "_zero_grad": zero_grad}
-            for name, value in {**links, "_idle_groups": idle}.items():
-                patches.set(self.optimizer, name, value)
-            self.optimizer.adopt(patches)
+        """Makes the wrapper an instance of our subclass. DeepSpeed chooses its class in code that we cannot reach."""
+        patches.set(self.optimizer, "__class__", self.optimizer_class)
+        links = {"_stage": self, "_window": window, "_updater": updater, "_zero_grad": zero_grad}
+        for name, value in {**links, "_idle_groups": idle}.items():
+            patches.set(self.optimizer, name, value)
+        self.optimizer.adopt(patches)
 
-    def is_final(self, param: torch.Tensor) -> bool:
-        return getattr(param, "ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile
-
-    def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-        return made_whole(params)
-
-    def group_of(self, param: Any) -> CommGroup:
-        if hasattr(param, "ds_process_group"):
-            return CommGroup.of(param.ds_process_group)
-        if is_moe_param(param):
-            return CommGroup.of(self.adapter.engine.expert_data_parallel_group[param.group_name])
-        return CommGroup.of(self.adapter.engine.seq_data_parallel_group or torch.distributed.group.WORLD)
-
-    def divisor_of(self, param: Any) -> float:
-        """An expert is summed over its few replicas, but each of those has seen the tokens of several ranks."""
-        engine = self.adapter.engine
-        if not engine.gradient_average:
-            return 1.0
-        ranks = engine.seq_dp_world_size if is_moe_param(param) else self.group_of(param).size
-        return float(ranks / engine.sequence_parallel_size)
-
-    def _add_layout(
-        self, param: Any, comm_dtype: torch.dtype, accum_dtype: torch.dtype | None, **place: Any
-    ) -> ShardLayout:
-        index, divisor = len(self.layouts), self.divisor_of(param)
-        name = self.adapter.engine.param_names.get(param, f"<parameter {index} of the optimizer>")
-        gradient = {"name": name, "index": index, "divisor": divisor, "fixed_accum_dtype": accum_dtype}
-        self.layouts.append(
-            ShardLayout(param, full_shape(param), self.group_of(param), comm_dtype, **gradient, **place)
-        )
-        return self.layouts[-1]
+    def holding_still(self, params: list[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+        if hasattr(self.optimizer, "whole"):  # that layout can leave them out
+            return replaced(self.optimizer, frozen=set(params))
+        return frozen.held_still(self.optimizer, self.masters, params)
 
 
 class OptimizerMixin(_Stock):

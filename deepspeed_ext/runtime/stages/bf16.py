@@ -2,15 +2,18 @@
 
 import inspect
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
+from ...comm.group import CommGroup
 from ...compat.releases import SMALLEST_NORM
+from ...optim.masters import Masters, side_by_side
 from ...patching import with_globals
 from ...reduction.layout import ShardLayout
-from .base import Stage, WithoutIdleGroups
+from .base import WithoutIdleGroups, WrappedStage
 
 
 class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
@@ -44,7 +47,7 @@ class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
         return None
 
 
-class Bf16Stage(Stage):
+class Bf16Stage(WrappedStage):
     optimizer_class = Bf16Optimizer
 
     def make_layouts(self) -> list[ShardLayout]:
@@ -54,6 +57,17 @@ class Bf16Stage(Stage):
                 layout = self._add_layout(param, comm_dtype, buffer.dtype, replicated=True)
                 self.stores[layout], param._hp_grad = buffer.view(param.shape), buffer
         return self.layouts
+
+    def find_masters(self) -> Masters:
+        flats = self.optimizer.fp32_groups_flat_partition
+        return Masters(flats, side_by_side(self.layouts, self.optimizer.bf16_groups, flats))
+
+    @torch.no_grad()
+    def return_to_flat_buffer(self, params: Iterable[torch.Tensor]) -> None:
+        moved, flats = set(params), self.optimizer.bf16_groups_flat
+        for part in side_by_side(self.layouts, self.optimizer.bf16_groups, flats, CommGroup.of(None)) if moved else ():
+            if (param := part.layout.param) in moved:
+                param.data = part.of(flats[part.flat]).view(param.shape).copy_(param)
 
     def publish(self) -> None:
         self.optimizer.fp32_groups_has_gradients[:] = [[True] * len(group) for group in self.optimizer.bf16_groups]

@@ -9,10 +9,10 @@ import torch
 
 from ...ops.reference import SQUARES
 from .autocast_scale import AutocastScale
-from .base import Stage
+from .base import WrappedStage
 
 
-class PartitionedStage(Stage):
+class PartitionedStage(WrappedStage):
     def loss_scale(self) -> float:
         return float(self.optimizer.loss_scale)
 

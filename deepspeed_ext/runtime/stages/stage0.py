@@ -6,13 +6,16 @@ import torch
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
+from ...comm.group import CommGroup
 from ...compat.names import is_before
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
+from ...optim.masters import Masters, side_by_side
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import ShardLayout
 from ...training.adapter import EngineAdapter
-from .base import OptimizerMixin, Stage, WithoutIdleGroups
+from ...training.stage import Stage
+from .base import OptimizerMixin, WithoutIdleGroups, WrappedStage
 
 
 class Stage0(Stage):
@@ -111,9 +114,18 @@ class UnfusedStage0Optimizer(_SixteenBitOptimizer, FP16_UnfusedOptimizer):
         return result
 
 
-class FusedStage0(Stage0):
+class FusedStage0(Stage0, WrappedStage):
     optimizer_class = FusedStage0Optimizer
 
+    def find_masters(self) -> Masters:
+        flats = self.optimizer.fp32_groups_flat
+        return Masters(flats, side_by_side(self.layouts, self.optimizer.fp16_groups, flats, CommGroup.of(None)))
 
-class UnfusedStage0(Stage0):
+
+class UnfusedStage0(Stage0, WrappedStage):
     optimizer_class = UnfusedStage0Optimizer
+
+    def find_masters(self) -> Masters:
+        flats = [master for group in self.optimizer.fp32_groups for master in group]
+        alone = [[param] for param in self._optimized()]
+        return Masters(flats, side_by_side(self.layouts, alone, flats, CommGroup.of(None)))

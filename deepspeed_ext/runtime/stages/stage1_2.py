@@ -8,6 +8,7 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...comm.group import CommGroup
 from ...gradients.storage import InGrad
+from ...optim.masters import Masters, Part
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import Placement, ShardLayout
 from ...training.adapter import EngineAdapter
@@ -87,6 +88,9 @@ class Stage1And2(PartitionedStage):
                 self._add_layout(param, comm_dtype, optimizer.gradient_accumulation_dtype, placement=placement)
         return self.layouts
 
+    def find_masters(self) -> Masters:
+        return Masters(self.optimizer.single_partition_of_fp32_groups, map(Part.placed, self.layouts))
+
     def allocate(self) -> None:
         if self.stores:
             return
@@ -97,11 +101,7 @@ class Stage1And2(PartitionedStage):
             groups = range(len(optimizer.bit16_groups))
             self._fragments = self._fragments or list(map(optimizer._build_compact_grad_partition_buffer, groups))
             flats = [fragments.flat_partition for fragments in self._fragments]
-        for layout in self.layouts:
-            assert layout.placement is not None
-            group, offset, size = layout.placement
-            start = max(offset + layout.start - layout.group.rank * size, 0)
-            self.stores[layout] = flats[group][start : start + layout.stop - layout.start]
+        self.stores.update(self.masters.shards(flats))
 
     def publish(self) -> None:
         self.optimizer.averaged_gradients.update(enumerate(self._fragments))

@@ -9,6 +9,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ...comm.group import CommGroup
 from ...errors import ArgumentError
+from ...optim.masters import Masters, Part
 from ...patching import Patches
 from ...reduction.layout import ShardLayout
 from ...zero3.disk import partition_of
@@ -112,6 +113,11 @@ class Stage3(PartitionedStage):
             for params in optimizer.fp16_groups
             for param in params
         ]
+
+    def find_masters(self) -> Masters:
+        optimizer = self.optimizer
+        parts = (Part(each, *optimizer.grad_position[optimizer.get_param_id(each.param)][:2]) for each in self.layouts)
+        return Masters(optimizer.fp32_partitioned_groups_flat, parts, lambda flat: optimizer.state_in_memory(flat))
 
     def allocate(self) -> None:
         """Looked up for each window, because `offload_states` moves the buffers."""

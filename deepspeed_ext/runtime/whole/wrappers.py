@@ -14,13 +14,12 @@ from typing import Any
 import torch
 
 from ...comm.context import CommContext
-from ...comm.group import CommGroup
 from ...errors import DeepSpeedExtError
 from ...log import announce
 from ...optim import checkpoint
 from ...optim.whole import WholeOptimizer
 from ...patching import Patches
-from ...reduction.layout import Placement, ShardLayout
+from ...reduction.layout import ShardLayout
 from ..stages.base import OptimizerMixin
 from ..stages.bf16 import Bf16Optimizer
 from ..stages.nvme import NvmeOptimizer
@@ -69,7 +68,7 @@ class WholeWrapper(OptimizerMixin):
     _layout_patches: Patches  # undoing them makes the wrapper flat again
 
     def begin(self, choice: Choice, layouts: Sequence[ShardLayout], context: CommContext) -> None:
-        self.places = self._find_places(layouts)
+        self.places = {part.layout: (part.flat, part.offset) for part in self._stage.masters.parts.values()}
         self._layout_of = {layout.param: layout for layout in self.places}
         self._flat_params = [group["params"] for group in self.optimizer.param_groups]
         for group, params in choice.params:
@@ -80,14 +79,10 @@ class WholeWrapper(OptimizerMixin):
         self._layout_patches.set(self, "optimizer", choice.tree.root)  # DeepSpeed builds Adagrad anew
 
     def flat_weights(self) -> list[torch.Tensor]:
-        raise NotImplementedError
+        return list(self._stage.masters.flats)
 
     def shards(self, flats: Sequence[torch.Tensor]) -> dict[ShardLayout, torch.Tensor]:
-        flats = [flat.detach() for flat in flats]
-        return {
-            layout: flats[number][offset : offset + layout.stop - layout.start]
-            for layout, (number, offset) in self.places.items()
-        }
+        return self._stage.masters.shards(flats)
 
     def state_dict(self) -> dict[str, Any]:
         with self._without_idle_groups():
@@ -112,14 +107,6 @@ class WholeWrapper(OptimizerMixin):
         if given is None or isinstance(given, dict):
             return given or {}
         return dict(given[min(torch.distributed.get_rank(self.dp_process_group), len(given) - 1)])
-
-    def _find_places(self, layouts: Sequence[ShardLayout]) -> dict[ShardLayout, Place]:
-        places = {}
-        for layout in layouts:
-            assert layout.placement is not None
-            number, offset, size = layout.placement
-            places[layout] = number, max(offset + layout.start - layout.group.rank * size, 0)
-        return places
 
     def _unclipped_grads(self) -> list[torch.Tensor] | None:
         """Those that DeepSpeed would otherwise copy to fp32 a group at a time. The owners unscale and clip them."""
@@ -174,12 +161,6 @@ class WholeWrapper(OptimizerMixin):
 class WholeFusedStage0Optimizer(WholeWrapper, FusedStage0Optimizer):
     """Every rank has all weights, and steps them all."""
 
-    def flat_weights(self) -> list[torch.Tensor]:
-        return list(self.fp32_groups_flat)
-
-    def _find_places(self, layouts: Sequence[ShardLayout]) -> dict[ShardLayout, Place]:
-        return super()._find_places(_side_by_side(layouts, self.fp16_groups, self.flat_weights(), CommGroup.of(None)))
-
 
 class _LinkedWrapper(WholeWrapper):
     """DeepSpeed's `safe_*` functions call methods that it has put on each parameter."""
@@ -218,20 +199,13 @@ class _StateLink:
 
 
 class WholeBf16Optimizer(_LinkedWrapper, Bf16Optimizer):
-    def flat_weights(self) -> list[torch.Tensor]:
-        return list(self.fp32_groups_flat_partition)
-
-    def _find_places(self, layouts: Sequence[ShardLayout]) -> dict[ShardLayout, Place]:
-        return super()._find_places(_side_by_side(layouts, self.bf16_groups, self.flat_weights()))
+    pass
 
 
 class WholeStage1And2Optimizer(_LinkedWrapper, Stage1And2Optimizer):
     def begin(self, choice: Choice, layouts: Sequence[ShardLayout], context: CommContext) -> None:
         super().begin(choice, layouts, context)
         self._layout_patches.set(self, "elastic_checkpoint", False)  # ours are so anyway
-
-    def flat_weights(self) -> list[torch.Tensor]:
-        return list(self.single_partition_of_fp32_groups)
 
     def unscale_and_clip_grads(self, grad_groups_flat: list[torch.Tensor], total_norm: Any) -> None:
         if not self._needs_no_scaling():
@@ -266,9 +240,6 @@ class WholeStage1And2Optimizer(_LinkedWrapper, Stage1And2Optimizer):
 class WholeStage3Optimizer(WholeWrapper, Stage3Optimizer):
     WEIGHTS_KEY = "fp32_flat_groups"
 
-    def flat_weights(self) -> list[torch.Tensor]:
-        return list(self.fp32_partitioned_groups_flat)
-
     def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
         if not self._needs_no_scaling():
             self._current.grad_factor = torch.as_tensor(1.0 / self._combined_grad_scale(total_norm))
@@ -299,9 +270,6 @@ class WholeStage3Optimizer(WholeWrapper, Stage3Optimizer):
         chunks = layout.group.stack(value.flatten().to(param.device))
         self.whole.set_full_state(layout, optim_state_key, chunks.flatten()[:numel])
 
-    def _find_places(self, layouts: Sequence[ShardLayout]) -> dict[ShardLayout, Place]:
-        return {layout: tuple(self.grad_position[self.get_param_id(layout.param)][:2]) for layout in layouts}
-
     def _unclipped_grads(self) -> list[torch.Tensor] | None:
         groups = range(len(self.fp16_groups))
         return None if self.offload_optimizer else [self._flat_grad_of(group) for group in groups]
@@ -315,22 +283,6 @@ class WholeStage3Optimizer(WholeWrapper, Stage3Optimizer):
 
 class WholeNvmeOptimizer(WholeStage3Optimizer, NvmeOptimizer):
     """With only the weights on NVMe."""
-
-
-def _side_by_side(
-    layouts: Sequence[ShardLayout],
-    groups: list[list[torch.Tensor]],
-    partitions: list[torch.Tensor],
-    comm_group: CommGroup | None = None,
-) -> list[ShardLayout]:
-    """The layouts of the weights, where every rank has whole gradients."""
-    layout_of, placed = {layout.param: layout for layout in layouts}, []
-    for number, (params, partition) in enumerate(zip(groups, partitions, strict=True)):
-        offsets = itertools.accumulate((param.numel() for param in params), initial=0)
-        for layout, offset in zip((layout_of[param] for param in params), offsets, strict=False):
-            placement = Placement(number, offset, partition.numel())
-            placed.append(dataclasses.replace(layout, placement=placement, group=comm_group or layout.group))
-    return placed
 
 
 WHOLE_SUBCLASS_OF: dict[type, type[WholeWrapper]] = {

@@ -20,8 +20,8 @@ from ..gradients.window import Window
 from ..log import announce
 from ..ops.kernels import kernels_for
 from ..patching import Patches
+from ..training.adapter import EngineAdapter
 from . import comms_logger
-from .adapter import EngineAdapter
 
 # On a CPU the reducer keeps its buffers, and DeepSpeed's default bucket would make them as large as most models.
 _LARGEST_CPU_BUCKET = 1 << 24
@@ -31,9 +31,8 @@ def make_context(
     adapter: EngineAdapter, group_of: Callable[[torch.Tensor], CommGroup], settings: Settings
 ) -> CommContext:
     engine, params = adapter.engine, list(adapter.module.parameters())
-    data_parallel = CommGroup.of(engine.seq_data_parallel_group or torch.distributed.group.WORLD)
-    groups = list(dict.fromkeys([data_parallel, *map(group_of, params)]))
-    every_group = list(filter(None, [*groups, model_parallel_group(adapter)]))
+    groups = list(dict.fromkeys([adapter.data_parallel_group(), *map(group_of, params)]))
+    every_group = list(filter(None, [*groups, adapter.model_parallel_group()]))
     others = [engine.data_parallel_group, *(engine.expert_parallel_group or {}).values()]
     inherit_world_timeout([*(group.group for group in every_group), *others])
     comms_logger.connect()
@@ -64,15 +63,6 @@ def _pacing_of(adapter: EngineAdapter) -> Pacing:
     if is_gathered or communicating_modules(adapter.module):
         return Pacing.PACED
     return Pacing.FREE if adapter.zero_stage else Pacing.FREE_IF_QUIET
-
-
-def model_parallel_group(adapter: EngineAdapter) -> CommGroup | None:
-    """The ranks that hold the other parts of this rank's model, under tensor or pipeline parallelism."""
-    mpu = adapter.engine.mpu
-    if mpu is None or hasattr(mpu, "initialize_sequence_parallel") or not hasattr(mpu, "get_model_parallel_group"):
-        return None
-    group = CommGroup.of(mpu.get_model_parallel_group())
-    return group if group.size > 1 else None
 
 
 def communicating_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
