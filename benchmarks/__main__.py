@@ -30,6 +30,7 @@ NAMES = [
     "scaling",
     "muon",
     "per_sample",
+    "checkpoints",
     "timeline",
     "latency",
 ]
@@ -38,7 +39,7 @@ DEFAULT_NAMES = NAMES[:-1]  # the last needs root
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
-    if name in ("kernels", "timeline", "latency"):
+    if name in ("kernels", "checkpoints", "timeline", "latency"):
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import os
 
 import deepspeed
 import pytest
@@ -13,7 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import groups, safe_get_full_fp32_param
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +24,7 @@ from deepspeed_ext.comm.group import CommGroup
 from deepspeed_ext.compat.names import is_before
 
 DEVICE = torch.device(get_accelerator().device_name())
-GROUP_TIMEOUT = 90
+GROUP_TIMEOUT = int(os.environ.get("GROUP_TIMEOUT", 90))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOLERANCE = {"fp32": 2e-5, "bf16": 4e-2, "fp16": 6e-3}
 STAGES = [0, 1, 2, 3]
@@ -39,9 +40,9 @@ def world_size():
 
 
 class Block(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, inner=13):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 13), nn.Linear(13, width)
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, inner), nn.Linear(inner, width)
 
     def forward(self, x):
         return x + self.down(torch.tanh(self.up(self.norm(x))))
@@ -68,6 +69,14 @@ class Net(nn.Module):
             x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
         logits = self.head(x * self.gain).float()
         return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(1, 1).flatten())
+
+
+def other_start():
+    model = Net()
+    with torch.no_grad():
+        for param in model.parameters():
+            param.add_(1)
+    return model
 
 
 class Batch(tuple):
@@ -145,18 +154,19 @@ class Setup:
         config["zero_optimization"].update(zero or {})
         return config | extra
 
-    def engine(self, make_model=Net, make_optimizer=sgd, stock=False, zero_init=False, **config):
+    def engine(self, make_model=Net, make_optimizer=sgd, stock=False, zero_init=False, mpu=None, **config):
         config = self.config(**config)
         if zero_init:
             with deepspeed.zero.Init(config_dict_or_path=config, dtype=DTYPES[self.precision]):
                 model = make_model()
-            with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
-                model.load_state_dict(seeded(make_model).state_dict())
+            for name, value in seeded(make_model).state_dict().items():
+                own = model.state_dict(keep_vars=True)[name]
+                with deepspeed.zero.GatheredParameters(own, modifier_rank=0):  # one at a time, for NVMe's few buffers
+                    own.data.copy_(value)
         else:
             model = seeded(make_model)
-        return initialize(
-            stock, model=model, optimizer=make_optimizer and make_optimizer(model.parameters()), config=config
-        )
+        optimizer, groups.mpu = make_optimizer and make_optimizer(model.parameters()), mpu or groups.mpu
+        return initialize(stock, model=model, optimizer=optimizer, mpu=mpu, config=config)
 
     def twin(self, make_model=Net, make_optimizer=sgd):
         return Twin(self, seeded(make_model), make_optimizer)
@@ -176,6 +186,34 @@ EACH_STORAGE = [
     Setup(2, "fp16", offload=True),
     Setup(3, "fp16", offload=True),
 ]
+
+
+class FewerRanks:
+    """An `mpu` under which the last rank trains by itself, and the others together."""
+
+    def __init__(self):
+        last = world_size() - 1
+        self.alone = [dist.new_group([other]) for other in range(world_size())][rank()]
+        together = dist.new_group(list(range(last)))
+        self.group = self.alone if rank() == last else together
+
+    def get_data_parallel_group(self):
+        return self.group
+
+    def get_data_parallel_world_size(self):
+        return dist.get_world_size(self.group)
+
+    def get_data_parallel_rank(self):
+        return dist.get_rank(self.group)
+
+    def get_model_parallel_group(self):
+        return self.alone
+
+    def get_model_parallel_world_size(self):
+        return 1
+
+    def get_model_parallel_rank(self):
+        return 0
 
 
 def initialize(stock=False, **arguments):

@@ -3,22 +3,12 @@
 import dataclasses
 import itertools
 
-import deepspeed
 import torch
-from harness import DEVICE, DTYPES, Setup, assert_ours_ran, initialize, rank, seeded, sgd
+from harness import DEVICE, Block, Setup, assert_ours_ran, rank, sgd
 from torch import nn
 
 SMALLEST_SWAP = 2048  # bytes. DeepSpeed's is 1 MiB, which would make these tests slow.
 _numbers = itertools.count()
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(53), nn.Linear(53, 71), nn.Linear(71, 53)
-
-    def forward(self, x):
-        return x + self.down(torch.tanh(self.up(self.norm(x))))
 
 
 class Wide(nn.Module):
@@ -27,7 +17,7 @@ class Wide(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = nn.Embedding(67, 53)
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks = nn.ModuleList(Block(53, 71) for _ in range(3))
         self.frozen = nn.Linear(53, 53).requires_grad_(False)
         self.unused = nn.Linear(53, 59)
         self.head = nn.Linear(53, 67, bias=False)
@@ -76,20 +66,11 @@ class Nvme(Setup):
             "stage3_prefetch_bucket_size": 4000,
         }
 
-    def engine(self, folder, make_model=Wide, make_optimizer=sgd, stock=False, zero_init=False, zero=None, **extra):
+    def engine(self, folder, make_model=Wide, make_optimizer=sgd, zero=None, **extra):
         """Each gets a folder of its own, because DeepSpeed empties it."""
         folder = folder / f"swap{next(_numbers)}"
-        config = self.config(zero=self.swapping(folder) | (zero or {}), aio={"block_size": SMALLEST_SWAP}, **extra)
-        if zero_init:
-            with deepspeed.zero.Init(config_dict_or_path=config, dtype=DTYPES[self.precision]):
-                model = make_model()
-            for param, value in zip(model.parameters(), seeded(make_model).parameters(), strict=True):
-                with deepspeed.zero.GatheredParameters(param, modifier_rank=0):
-                    param.data.copy_(value)
-        else:
-            model = seeded(make_model)
-        optimizer = make_optimizer and make_optimizer(model.parameters())
-        engine = initialize(stock, model=model, optimizer=optimizer, config=config)
+        zero, aio = self.swapping(folder) | (zero or {}), {"block_size": SMALLEST_SWAP}
+        engine = super().engine(make_model, make_optimizer, zero=zero, aio=aio, **extra)
         engine.swap_folder = folder
         return engine
 

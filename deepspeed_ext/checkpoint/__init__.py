@@ -1,1 +1,3 @@
-"""Saving and loading checkpoints."""
+"""Saves checkpoints all or nothing, and loads them on any number of ranks. docs/checkpoints.md has the formats."""
+
+from .. import compat  # noqa: F401  (it checks DeepSpeed's names before they are imported)

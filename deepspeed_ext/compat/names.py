@@ -25,9 +25,10 @@ OF_MODULES_AND_CLASSES = {
         _configure_fp16_optimizer allreduce_gradients clip_fp32_gradients coalesce_grad_reduction
         _create_module_forward_pre_hook _create_module_forward_post_hook
         managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights
-        _save_checkpoint _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
+        _commit_decoupled_checkpoint _checkpoint_tag_validation _optimizer_has_ckpt_event_epilogue
+        _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
         _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
-        load_module_state_dict _load_zero_checkpoint _get_all_zero_checkpoints _get_all_zero_checkpoint_state_dicts
+        _load_zero_checkpoint _get_all_zero_checkpoint_names
         _get_zero_frozen_param_attributes""",
     "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
     "runtime.base_optimizer:ZeROOptimizer": """
@@ -41,9 +42,9 @@ OF_MODULES_AND_CLASSES = {
         has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping
         _optimizer_step""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
-        _restore_from_bit16_weights _optimizer_step
+        _optimizer_step
         _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
-        _get_fp32_opt_state_partition _rigid_load_state_dict _reassign_or_swap_out_partitioned_parameters
+        _get_fp32_opt_state_partition
         _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
         _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group check_overflow
         _overflow_check_and_loss_scale_update _get_fp32_grad_state_partition _unflatten_partitioned_parameters
@@ -100,6 +101,7 @@ SINCE = {
     "0.19.8": {"": "DualPipeVEngine", "runtime.zero.stage3": "is_optimized_parameter is_invalid_grad_norm"},
     "0.20": {
         "runtime.engine": "_destroyed",
+        "runtime.bf16_optimizer": "_relink_hp_params_optimizer_state",
         "runtime.zero.stage3": "_grad_scale_for_cpu_adam _move_state_to_backup_optimizer",
     },
     "0.20.3": {"runtime.engine": "_replicated_kv_reducers"},

@@ -7,7 +7,6 @@ engine of ours lives. `compat.SINCE` makes sure that a newer release has each na
 import contextlib
 import functools
 import importlib
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ from typing import Any
 
 import torch
 from deepspeed import comm
-from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
@@ -31,9 +29,6 @@ dualpipev: Any = None if is_before("0.19.8") else importlib.import_module("deeps
 
 # BF16_Optimizer asserts that the norm is above zero before 0.19.8. A norm this small clips nothing.
 SMALLEST_NORM = 1e-30 if is_before("0.19.8") else 0.0
-
-# Asked for the weights of a stage-3 checkpoint alone, these read them with zero_to_fp32.
-READS_WEIGHTS_OFFLINE = is_before("0.19.9")
 
 # Top-level config keys that not all releases have. Those that DeepSpeed has removed, it refuses by itself.
 REMOVED_KEYS = """
@@ -113,21 +108,6 @@ class EngineOfAnyRelease(DeepSpeedEngine):
             with _empty_parameters_frozen(self.module):
                 return super()._get_zero_frozen_param_attributes(attr_func)
 
-    if READS_WEIGHTS_OFFLINE:
-
-        def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-            """At stage 3, `load_module_only` would leave the trained weights out."""
-            call = inspect.signature(super().load_checkpoint).bind(*args, **kwargs)
-            if call.arguments.get("load_module_only") and self.zero_optimization_partition_weights():
-                call.arguments["load_optimizer_states"] = False
-            return super().load_checkpoint(*call.args, **call.kwargs)
-
-        def _load_checkpoint(self, load_dir: str, tag: str, *args: Any, **kwargs: Any) -> Any:
-            """The weights would be the latest checkpoint's, whatever the tag."""
-            read = functools.partial(engine_module.get_fp32_state_dict_from_zero_checkpoint, tag=str(tag))
-            with replaced(engine_module, get_fp32_state_dict_from_zero_checkpoint=read):
-                return super()._load_checkpoint(load_dir, tag, *args, **kwargs)
-
     if is_before("0.20"):  # these leave their hooks on the model, and destroy the engine again when it is deleted
 
         def destroy(self) -> None:
@@ -205,10 +185,14 @@ def _check_overflow_in_any_precision(optimizer: Any) -> Any:
 def _load_and_link_state(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     """After a load, these have lost the links that `safe_get_full_optimizer_state` follows."""
     type(optimizer).load_state_dict(optimizer, *args, **kwargs)
-    optimizer._hp_optimizer_states_linked = False
     with optimizer._without_idle_groups():
-        if any(optimizer.optimizer.state.values()):
-            optimizer._lazy_init_hp_params_optimizer_state()
+        _link_state(optimizer)
+
+
+def _link_state(optimizer: Any) -> None:
+    optimizer._hp_optimizer_states_linked = False
+    if any(optimizer.optimizer.state.values()):
+        optimizer._lazy_init_hp_params_optimizer_state()
 
 
 def _scale_of_gradients(optimizer: Any, total_norm: torch.Tensor) -> Any:
@@ -256,7 +240,10 @@ _METHODS_SINCE: dict[tuple[Any, str], dict[str, Callable[..., Any]]] = {
         "offload_states": _moving_partitions("offload_states"),
         "reload_states": _moving_partitions("reload_states"),
     },
-    ((DeepSpeedZeroOptimizer, BF16_Optimizer), "0.20"): {"load_state_dict": _load_and_link_state},
+    ((DeepSpeedZeroOptimizer, BF16_Optimizer), "0.20"): {
+        "load_state_dict": _load_and_link_state,
+        "_relink_hp_params_optimizer_state": _link_state,
+    },
     (DeepSpeedZeroOptimizer_Stage3, "0.19.8"): {
         "check_overflow": _check_overflow,
         "_overflow_check_and_loss_scale_update": _check_overflow_in_any_precision,

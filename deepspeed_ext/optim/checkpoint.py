@@ -1,7 +1,7 @@
 """The state of a `WholeOptimizer`, by parameter name, so that any number of ranks can share it out again.
 
 The optimizer's own `state_dict` numbers the parameters that this rank happens to have, and a class that steps several
-optimizers gives it a form of its own. docs/optimizers.md has the format.
+optimizers gives it a form of its own. docs/checkpoints.md has the format.
 """
 
 import copy
@@ -18,6 +18,7 @@ from .tree import is_state, per_param_keys
 from .whole import WholeOptimizer
 
 VERSION = 1
+KEY = "whole_optimizer"  # in the state dict of DeepSpeed's wrapper
 Saved = dict[str, Any]
 
 
@@ -37,16 +38,16 @@ def save(whole: WholeOptimizer) -> Saved:
     }
 
 
-def check(whole: WholeOptimizer, saved: Saved, with_state: bool = True) -> None:
-    """Every rank's part gives the same answer."""
+def check(whole: WholeOptimizer, saved: Saved) -> None:
+    """Refuses another optimizer's state. Every rank's part gives the same answer."""
     if saved["version"] != VERSION:
         raise UnsupportedError(f"The optimizer's state has version {saved['version']}. Upgrade deepspeed_ext.")
     shapes = {layout.name: tuple(layout.shape) for layout in whole.owners}
     if others := sorted({name for name, _ in shapes.items() ^ saved["shapes"].items()}):
         raise ArgumentError(f"The checkpoint's optimizer trained other parameters, or shapes: {listing(others)}.")
-    if with_state and saved["optimizer"] != whole.tree.name:
+    if saved["optimizer"] != whole.tree.name:
         cause = f"is that of {saved['optimizer']}, not of {whole.tree.name}"
-    elif with_state and saved["groups"] != list(whole.tree.groups()):
+    elif saved["groups"] != list(whole.tree.groups()):
         cause = f"has {len(saved['groups'])} parameter groups, and this one has {len(whole.tree.groups())}"
     else:
         return

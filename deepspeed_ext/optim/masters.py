@@ -41,6 +41,12 @@ class Masters:
     ) -> None:
         self.flats, self.in_memory = flats, in_memory
         self.parts = {part.layout.param: part for part in parts}
+        self._parts_by_flat: list[list[Part]] = [[] for _ in flats]
+        for part in self.parts.values():
+            self._parts_by_flat[part.flat].append(part)
+
+    def parts_in(self, flat: int) -> list[Part]:
+        return self._parts_by_flat[flat]
 
     def shards(self, flats: Sequence[torch.Tensor]) -> dict[ShardLayout, torch.Tensor]:
         """Each parameter's elements in `flats`, which are laid out as the masters are."""

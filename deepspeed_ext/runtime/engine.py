@@ -10,7 +10,6 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 
-from ..checkpoint.weights_only import load_weights_only
 from ..comm.ops import Kind, Op
 from ..compat.names import check_instance
 from ..compat.releases import known_faults
@@ -24,11 +23,9 @@ from ..patching import Patches, replaced
 from ..training.adapter import EngineAdapter, live_engines
 from .construction import Construction
 from .engine_api import EngineApi
-from .nvme_checkpoints import NvmeCheckpoints
 from .parts import Training, build_training
 from .stock_path import feature_with_own_path
 from .tether import Tether
-from .whole.checkpoints import WholeCheckpoints
 from .whole.engine import OptimizerLayout
 
 _OF_DEEPSPEEDS_PATH = [
@@ -48,7 +45,7 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     return dispatch
 
 
-class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Construction):
+class Engine(EngineApi, OptimizerLayout, Construction):
     """Owns the parts of training, and the patches that tie them to the model. Its methods only route."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -99,6 +96,8 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
 
     def destroy(self) -> None:
         try:
+            if self._training is not None:
+                self._training.checkpoints.finish_pending()
             with self._training.changes.without_added_groups() if self._training else contextlib.nullcontext():
                 super().destroy()
         finally:
@@ -228,7 +227,12 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
             )
         training.changes.take_over_writes()
         with training.changes.frozen_as_at_start():
-            return super().save_checkpoint(*args, **kwargs)
+            return training.checkpoints.save(self, *args, **kwargs)
+
+    @_on_our_path
+    def _commit_decoupled_checkpoint(self, training: Training) -> None:
+        training.checkpoints.finish_pending()
+        super()._commit_decoupled_checkpoint()  # of a writer that we leave to DeepSpeed
 
     @_on_our_path
     def load_checkpoint(self, training: Training, *args: Any, **kwargs: Any) -> Any:
@@ -236,11 +240,8 @@ class Engine(EngineApi, OptimizerLayout, WholeCheckpoints, NvmeCheckpoints, Cons
         training.changes.take_over_writes()
         if Phase.FAILED in training.window.phases:  # stage 3 may still have weights gathered for that pass
             training.accumulation.discard()
-        load = super().load_checkpoint
-        if training.fetcher is not None and self.basic_optimizer is None:
-            load = functools.partial(load_weights_only, self, load)
         with training.changes.loading():
-            path, client_state = load(*args, **kwargs)
+            path, client_state = training.checkpoints.load(self, *args, **kwargs)
         if path is not None:
             training.accumulation.roll_back()
             # Stage 0 leaves its master weights stale unless it loads the optimizer's state.

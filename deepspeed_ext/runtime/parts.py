@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..checkpoint.checkpoints import Checkpoints
 from ..comm.context import CommContext
 from ..compat.releases import fill_gaps
 from ..config.settings import Settings
@@ -54,6 +55,7 @@ class Training:
     outside_tools: OutsideTools | None
     fetcher: Fetcher | None
     partitioned_use: PartitionedUse | None
+    checkpoints: Checkpoints
     receivers: list[Receiver]  # the last one is active
 
     @property
@@ -108,8 +110,10 @@ def build_training(
     if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
+    ranks = adapter.data_parallel_group(), adapter.model_parallel_group()
+    checkpoints = Checkpoints(stage.masters, *ranks, settings.call_timeout)
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
-    return Training(*parts, changes, outside_tools, fetcher, partitioned_use, receivers)
+    return Training(*parts, changes, outside_tools, fetcher, partitioned_use, checkpoints, receivers)
 
 
 def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:

@@ -21,12 +21,6 @@ def is_on_disk(param: Any) -> bool:
     return getattr(getattr(param, "ds_tensor", None), "final_location", None) == "nvme"
 
 
-def has_swap_files(checkpoint: dict[str, Any]) -> bool:
-    """Whether its optimizer lay on NVMe. The folder does not tell: an earlier checkpoint may have left it there."""
-    zero = checkpoint.get("ds_config", {}).get("zero_optimization") or {}
-    return bool((zero.get("offload_optimizer") or {}).get("device") == "nvme")
-
-
 def read_into(param: Any, target: torch.Tensor) -> torch.Tensor:
     """Fills `target` with the partition's first elements."""
     try:

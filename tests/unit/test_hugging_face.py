@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState, GradientState
+from deepspeed.utils import groups
 from harness import (
     DEVICE,
     Batch,
+    FewerRanks,
     Setup,
     Traffic,
     assert_close,
@@ -233,6 +235,30 @@ def test_masking_embedding_rows_under_trainer_and_resuming(setup, shared_path):
     twin.assert_weights(engine)
     assert_identical(weights(engine)[EMBEDDING][:20], seeded(llama).get_parameter(EMBEDDING)[:20].to(DEVICE))
     assert engine._training.settings.sync == setup.sync
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_trainer_resumes_what_one_rank_has_saved(stage, shared_path):
+    def trainer_for(steps):
+        return make_trainer(Setup(stage), llama, shared_path, steps, save_strategy="steps", save_steps=2)
+
+    (first := trainer_for(2)).train()
+    engine = engine_of(first.model)
+    expected, groups.mpu = weights(engine), FewerRanks()
+
+    def two_groups(params):  # as Trainer's
+        params = list(params)
+        return plain_sgd([{"params": [p for p in params if (p.dim() > 1) == decays]} for decays in (True, False)])
+
+    alone = Setup(stage).engine(llama, two_groups, mpu=groups.mpu)
+    alone.load_checkpoint(shared_path / "checkpoint-2")
+    alone.save_checkpoint(shared_path / ["checkpoint-2", "unused"][rank()])
+    groups.mpu = None
+    (trainer := trainer_for(2)).train(resume_from_checkpoint=True)
+    assert engine_of(trainer.model).loaded_checkpoint_dp_world_size == 1
+    assert_identical(weights(engine_of(trainer.model)), expected)
 
 
 def test_the_monitor_reaches_trainers_reporting(shared_path):

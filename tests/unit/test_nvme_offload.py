@@ -14,6 +14,8 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.utils.tensor_fragment import safe_update_full_grad_vectorized
 from harness import (
+    Batch,
+    FewerRanks,
     assert_close,
     assert_identical,
     batch,
@@ -342,8 +344,34 @@ def test_a_checkpoint_replaces_an_earlier_one_under_its_tag(setup, shared_path):
     resumed = setup.engine(shared_path, changed, adam, zero={"pipeline_loading_checkpoint": True})
     resumed.load_checkpoint(shared_path / "saved")
     assert_identical(master_weights(train(resumed, 1, start=2)), master_weights(train(engine, 1, start=2)))
-    with pytest.raises(UnsupportedError, match="only by an engine with an optimizer"):
-        IN_MEMORY.engine(shared_path, make_optimizer=None).load_checkpoint(shared_path / "saved")
+    engine.save_checkpoint(shared_path / "saved", "last")
+    (evaluator := IN_MEMORY.engine(shared_path, changed, None)).load_checkpoint(shared_path / "saved")
+    assert_identical(weights(evaluator), weights(engine))
+
+
+@pytest.mark.parametrize(("saver", "loader"), [(BOTH, BOTH), (PIPELINED, IN_MEMORY), (IN_MEMORY, BOTH)], ids=str)
+def test_resuming_on_fewer_ranks_with_other_sub_groups(saver, loader, shared_path):
+    def step_alike(engine):
+        engine.backward(engine(Batch((2, 0))))
+        engine.step()
+        return engine
+
+    first = train(saver.engine(shared_path, make_optimizer=adam), 2)
+    first.save_checkpoint(shared_path / "saved")
+    saved, expected = weights(first), weights(step_alike(first))
+    fewer = loader.engine(shared_path, changed, adam, mpu=FewerRanks(), zero={"sub_group_size": 2500})
+    fewer.load_checkpoint(shared_path / "saved")
+    assert_identical(weights(fewer), saved)
+    assert_close(weights(step_alike(fewer)), expected)
+
+
+def test_a_missing_file_of_frozen_weights_is_refused(shared_path):
+    engine = BOTH.engine(shared_path)
+    engine.save_checkpoint(shared_path, "tag")
+    if rank() == 1:
+        (shared_path / "tag/offloaded_tensors/frozen_rank01/frozen.weight.pt").unlink()
+    with pytest.raises(ArgumentError, match=r"on rank 1: .*frozen.weight.pt is missing"):
+        engine.load_checkpoint(shared_path)
 
 
 @pytest.mark.filterwarnings("error:deepspeed_ext")
@@ -362,12 +390,11 @@ def test_the_weights_alone_and_checkpoints_that_do_not_fit(shared_path):
         engine.load_checkpoint(saved, **options)
         assert_identical(master_weights(engine), master_weights(first))
         assert not any(engine.optimizer.state.values())
-    for zero, cause in (({"sub_group_size": 4000}, "sub_group_size"), ({}, r"momentum_buffer.* is missing")):
-        engine = train(BOTH.engine(shared_path, changed, zero=zero), 2)
-        with pytest.raises(ArgumentError, match=cause):
-            engine.load_checkpoint(saved)
-        assert engine.global_steps == 2
-        BOTH.twin(changed).train(3).assert_weights(train(engine, 1, start=2))
+    engine = train(BOTH.engine(shared_path, changed), 2)
+    with pytest.raises(ArgumentError, match=r"momentum_buffer.* is missing"):
+        engine.load_checkpoint(saved)
+    assert engine.global_steps == 2
+    BOTH.twin(changed).train(3).assert_weights(train(engine, 1, start=2))
 
 
 @pytest.mark.skipif(not STOCK_SWAPS_WELL, reason="DeepSpeed's own engine fails")

@@ -1,17 +1,17 @@
 """Checkpoints of the whole layout, and of the flat one in an engine that would be whole."""
 
 import pytest
-import torch
-import torch.distributed as dist
 from deepspeed.utils import groups, safe_get_full_optimizer_state
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from harness import (
+    FewerRanks,
     Net,
     Setup,
     assert_close,
     assert_identical,
     initialize,
     master_weights,
+    other_start,
     rank,
     seeded,
     train,
@@ -20,14 +20,6 @@ from harness import (
 )
 from optimizers import adafactor, collection, galore, lamb, muon, prodigy, shampoo, soap
 from whole_layout import FLAT, WHOLE, assert_same_weights, slow, train_together, whole_of
-
-
-def other_start():
-    model = Net()
-    with torch.no_grad():
-        for param in model.parameters():
-            param.add_(1)
-    return model
 
 
 def kron(params):  # draws random numbers
@@ -60,34 +52,6 @@ def test_resuming_is_exact(setup, make, shared_path):
     if setup.stage > 1:
         converted = get_fp32_state_dict_from_zero_checkpoint(shared_path)
         assert_identical({name: converted[name].float() for name in saved}, {n: w.cpu() for n, w in saved.items()})
-
-
-class FewerRanks:
-    """An `mpu` under which the last rank trains by itself, and the others together."""
-
-    def __init__(self):
-        last = world_size() - 1
-        self.alone = [dist.new_group([other]) for other in range(world_size())][rank()]
-        together = dist.new_group(list(range(last)))
-        self.group = self.alone if rank() == last else together
-
-    def get_data_parallel_group(self):
-        return self.group
-
-    def get_data_parallel_world_size(self):
-        return dist.get_world_size(self.group)
-
-    def get_data_parallel_rank(self):
-        return dist.get_rank(self.group)
-
-    def get_model_parallel_group(self):
-        return self.alone
-
-    def get_model_parallel_world_size(self):
-        return 1
-
-    def get_model_parallel_rank(self):
-        return 0
 
 
 def follower(twin, engine):

@@ -1,7 +1,7 @@
 """What all stages share."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -84,6 +84,21 @@ class OptimizerMixin(_Stock):
 
     def _update(self, closure: Any) -> Any:
         return super().step(closure)
+
+    def load_flat_state(self, state_dict: dict[str, Any], options: list[dict[str, Any]]) -> None:
+        """Loads the inner optimizer's state. `options` are those of the group of each flat tensor of master weights."""
+        with self._showing_masters():
+            groups = self.optimizer.state_dict()["param_groups"]
+            groups = [own | options[n[0]] | {"params": n} if (n := own["params"]) else own for own in groups]
+            self.optimizer.load_state_dict(state_dict | {"param_groups": groups})
+
+    @contextlib.contextmanager
+    def _showing_masters(self) -> Iterator[None]:
+        """A block in which the inner optimizer's groups hold the master weights, and its state may be replaced."""
+        with self._without_idle_groups():
+            yield
+            self._link_all_hp_params()
+            self._relink_hp_params_optimizer_state()
 
     def _without_idle_groups(self) -> contextlib.AbstractContextManager[None]:
         return idle_groups.hidden(self._idle_groups, self.optimizer)

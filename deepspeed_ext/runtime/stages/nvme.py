@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, LOSS_SCALER, OPTIMIZER_STATE_DICT
 
 from ...comm.context import CommContext
 from ...compat.releases import can_release_without_writing
-from ...errors import ArgumentError
 from ...patching import replaced
 from ...reduction.layout import ShardLayout
 from ...zero3 import disk
@@ -101,39 +99,6 @@ class NvmeOptimizer(Stage3Optimizer):
 
     def _sub_group_of(self, param: Any) -> int:
         return int(self.grad_position[self.get_param_id(param)][0])
-
-    # Checkpoints
-
-    def _rigid_load_state_dict(
-        self, state_dict: dict[str, Any], load_optimizer_states: bool = True, load_from_fp32_weights: bool = True
-    ) -> None:
-        """A sub-group at a time. DeepSpeed's own fails where one lies on disk."""
-        saved = state_dict[FP32_FLAT_GROUPS]
-        if (sizes := [each.numel() for each in saved]) != self.fp16_partitioned_groups_flat_numel:
-            raise ArgumentError(
-                f"The checkpoint has sub-groups of {sizes} elements on this rank, and this engine of "
-                f'{self.fp16_partitioned_groups_flat_numel}. Load it with the same model and "sub_group_size".'
-            )
-        if load_optimizer_states:
-            self._load_optimizer_state(state_dict)
-        for group, master in enumerate(self.fp32_partitioned_groups_flat):
-            state = self.optimizer.state.pop(master, {})  # or the swapper would read its own files into it
-            with self.state_in_memory(group):
-                self.optimizer.state.update({master: state} if state else {})
-                master.data.copy_(saved[group].data)
-                self._reassign_or_swap_out_partitioned_parameters(group)
-
-    def _load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
-        self._set_fp32_optimizer_param_groups()
-        try:
-            self.optimizer.load_state_dict(state_dict[OPTIMIZER_STATE_DICT])
-        finally:
-            self._clear_fp32_optimizer_param_groups()
-        self.loss_scaler = state_dict[LOSS_SCALER]
-        self.dynamic_loss_scale, self.overflow = state_dict["dynamic_loss_scale"], state_dict["overflow"]
-        self._move_state_to_backup_optimizer()
-        if self.swap_optimizer:
-            self.optimizer_swapper.purge_state()
 
 
 class NvmeStage(Stage3):

@@ -1,6 +1,7 @@
 """Stage 3: each parameter is cut into a chunk per rank."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,6 +34,17 @@ class Stage3Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer_Stage3):
     def state_in_memory(self, sub_group_id: int, write: bool = True) -> contextlib.AbstractContextManager[None]:
         """A block in which the sub-group's master weights and state can be read and written."""
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _showing_masters(self) -> Iterator[None]:
+        self._set_fp32_optimizer_param_groups()
+        try:
+            yield
+        finally:
+            self._clear_fp32_optimizer_param_groups()
+        self._move_state_to_backup_optimizer()
+        if self.swap_optimizer:
+            self.optimizer_swapper.purge_state()
 
     def _get_norm_groups(self) -> list[torch.Tensor]:
         norm = self._measured_norm()

@@ -17,6 +17,7 @@ from ...comm.context import CommContext
 from ...errors import DeepSpeedExtError
 from ...log import announce
 from ...optim import checkpoint
+from ...optim.checkpoint import KEY
 from ...optim.whole import WholeOptimizer
 from ...patching import Patches
 from ...reduction.layout import ShardLayout
@@ -28,7 +29,6 @@ from ..stages.stage1_2 import Stage1And2Optimizer
 from ..stages.stage3 import Stage3Optimizer
 from .choice import Choice
 
-KEY = "whole_optimizer"  # in the wrapper's state dict
 Place = tuple[int, int]  # the number of a flat partition, and an offset in it
 
 # A round of this size already dwarfs its overheads, and DeepSpeed's default bucket would take 4 GB.
@@ -61,7 +61,6 @@ class _Update:
 class WholeWrapper(OptimizerMixin):
     """It comes before the flat subclass in the bases, and turns back into that for a flat checkpoint."""
 
-    WEIGHTS_KEY: str  # of the fp32 partitions in the state dict
     optimizer: Any
     whole: WholeOptimizer
     frozen: set[torch.Tensor] | None = None  # in the update under way; None leaves it to `requires_grad`
@@ -101,6 +100,10 @@ class WholeWrapper(OptimizerMixin):
             super().load_state_dict(state_dict_list, load_optimizer_states=load_optimizer_states, **kwargs)
         if saved is not None:
             checkpoint.load(self.whole, saved)
+
+    def load_flat_state(self, state_dict: dict[str, Any], options: list[dict[str, Any]]) -> None:
+        self._become_flat()
+        self.load_flat_state(state_dict, options)
 
     def _own_state_dict(self, given: Any) -> dict[str, Any]:
         """Stage 0 is given one for all ranks, and a universal checkpoint gives none."""
@@ -164,8 +167,6 @@ class WholeFusedStage0Optimizer(WholeWrapper, FusedStage0Optimizer):
 
 class _LinkedWrapper(WholeWrapper):
     """DeepSpeed's `safe_*` functions call methods that it has put on each parameter."""
-
-    WEIGHTS_KEY = "single_partition_of_fp32_groups"
 
     def begin(self, choice: Choice, layouts: Sequence[ShardLayout], context: CommContext) -> None:
         super().begin(choice, layouts, context)
@@ -238,8 +239,6 @@ class WholeStage1And2Optimizer(_LinkedWrapper, Stage1And2Optimizer):
 
 
 class WholeStage3Optimizer(WholeWrapper, Stage3Optimizer):
-    WEIGHTS_KEY = "fp32_flat_groups"
-
     def unscale_and_clip_grads(self, sub_group_id: int, total_norm: Any) -> None:
         if not self._needs_no_scaling():
             self._current.grad_factor = torch.as_tensor(1.0 / self._combined_grad_scale(total_norm))

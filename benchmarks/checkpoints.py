@@ -1,0 +1,91 @@
+"""A save beside DeepSpeed's, and a load on other ranks beside its conversion and load.
+
+It starts its own ranks: two save, and then one loads. It writes to the temporary folder, which TMPDIR chooses.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+import deepspeed_ext
+from deepspeed_ext.checkpoint.folder import sync
+from deepspeed_ext.verify.launcher import run_ranks
+from deepspeed_ext.verify.model import Size, Transformer
+
+from .measuring import DEVICE, IS_FIRST, interleaved, report, save
+
+SIZES = {"usual": Size(width=512, layers=8, length=8), "ten times": Size(width=1024, layers=20, length=8)}
+
+
+def start(package: Any, size: Size, **config: Any) -> Any:
+    model = Transformer(size)
+    config |= {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1e7}}
+    return package.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+
+
+def seconds_of(work: Any) -> float:
+    begin = time.perf_counter()
+    work()
+    return time.perf_counter() - begin
+
+
+def saving(size: Size, folder: Path) -> dict[str, dict[str, float]]:
+    stock, ours = start(deepspeed, size), start(deepspeed_ext, size)
+    for engine in (stock, ours):
+        engine.backward(engine(size.tokens(0, dist.get_rank()).to(DEVICE)))
+        engine.step()
+
+    def stock_and_sync() -> None:
+        stock.save_checkpoint(folder / "stock", "last")
+        sync(*(folder / "stock" / "last").glob(f"*rank_{dist.get_rank()}_*"))
+        dist.barrier()
+
+    saves = {"stock save, synced": stock_and_sync, "our save": lambda: ours.save_checkpoint(folder / "ours", "last")}
+    rows = interleaved(saves, rounds=8, warmup=1)
+    rows["our save"]["parameters"] = sum(param.ds_numel for param in ours.parameters())
+    return rows
+
+
+def loading(size: Size, folder: Path) -> dict[str, dict[str, float]]:
+    """Both start with the files in the page cache. The conversion's time includes starting Python."""
+    places = [f"--input_folder={folder}/stock/last", f"--output_folder={folder}/stock/universal"]
+    command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *places, "--inject_missing_state"]
+    conversion = seconds_of(lambda: subprocess.run(command, check=True, capture_output=True))
+    stock, ours = start(deepspeed, size, checkpoint={"load_universal": True}), start(deepspeed_ext, size)
+    return {
+        "stock conversion": {"ms": 1e3 * conversion},
+        "stock load": {"ms": 1e3 * seconds_of(lambda: stock.load_checkpoint(folder / "stock", "universal"))},
+        "our load": {"ms": 1e3 * seconds_of(lambda: ours.load_checkpoint(folder / "stock", "last"))},
+    }
+
+
+def main() -> None:
+    if "RANK" in os.environ:
+        job, case, folder = sys.argv[1:]
+        deepspeed.init_distributed()
+        rows = {"saving": saving, "loading": loading}[job](SIZES[case], Path(folder))
+        if IS_FIRST:
+            Path(folder, f"{job}.json").write_text(json.dumps(rows))
+        return
+    results: dict[str, dict[str, Any]] = {case: {} for case in SIZES}
+    for case, rows in results.items():
+        with tempfile.TemporaryDirectory() as folder:
+            for job, ranks in (("saving", 2), ("loading", 1)):
+                if status := run_ranks(["-m", __spec__.name, job, case, folder], [{}] * ranks):
+                    sys.exit(status)
+                rows |= json.loads(Path(folder, f"{job}.json").read_text())
+        report(f"Checkpoints: {case}", rows)
+    save(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Whenever a rank is killed in a save, or its disk fills, the folder holds one whole checkpoint."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from launching import run
+
+pytestmark = pytest.mark.slow
+PROGRAM = [sys.executable, Path(__file__).with_name("killed_saves.py")]
+
+
+@pytest.mark.parametrize(("victim", "disks"), [(0, "nfs"), (1, "local")])
+def test_a_kill_at_each_moment_of_a_save_under_a_used_tag(victim, disks, tmp_path):
+    output = run([*PROGRAM, "kill", tmp_path, victim, disks])
+    assert int(re.search(r"killed (\d+) times", output)[1]) > 10
+    assert "resumed at step 1" in output and "resumed at step 2" in output
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a small disk must be mounted")
+def test_a_full_disk(tmp_path):
+    on_a_small_disk = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size=1m none {tmp_path} && exec "$@"', "-"]
+    run([*on_a_small_disk, *PROGRAM, "full", tmp_path])
+
+
+def test_deepspeeds_asynchronous_writer(tmp_path):
+    run([*PROGRAM, "async", tmp_path])
