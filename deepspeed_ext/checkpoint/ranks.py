@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..comm.calls import agree_on_call
+from ..comm.agreement import agree_on_call
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError, DeepSpeedExtError, UnsupportedError

@@ -53,7 +53,7 @@ class Checks:
         """Raise unless all ranks are about to do `op`. See Note [Checks]."""
         return self._exchange(op, Agreed(votes, members), most_members)[0]
 
-    def insist(self, op: Op) -> None:
+    def check_until_all_come(self, op: Op) -> None:
         """Check until all ranks have come to `op`. Those at something else get an error and may follow."""
         while True:
             try:
@@ -64,15 +64,8 @@ class Checks:
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's JSON-like `value`. Only for ranks that know that all have come."""
-        hosts, own, purpose = self.hosts, json.dumps(value).encode(), "compare notes"
-        if hosts.size == 1:
-            return [value]
-        packed = hosts.union(len(own) << _WORD * hosts.rank, _WORD // 8 * hosts.size, purpose)
-        starts = [0, *itertools.accumulate(packed >> _WORD * i & _WORD_MASK for i in range(hosts.size))]
-        joined = hosts.union(int.from_bytes(own, "little") << 8 * starts[hosts.rank], starts[-1], purpose)
-        text = joined.to_bytes(starts[-1], "little")
-        # Only the peers of torch's fake backend say nothing.
-        return [json.loads(text[start:stop] or own) for start, stop in itertools.pairwise(starts)]
+        own = json.dumps(value).encode()
+        return [value] if self.hosts.size == 1 else list(map(json.loads, self.hosts.all_gather(own)))
 
     def _exchange(self, op: Op, offer: Agreed, most_members: int, proposal: int = 0) -> tuple[Agreed, bool]:
         """Also says whether all ranks have made the same `proposal`."""
@@ -85,7 +78,7 @@ class Checks:
                 self._log.clear()
                 members = offer.members if same_members else self.hosts.union(offer.members, -(-most_members // 8), op)
                 return Agreed(votes, members), same_proposal
-            if Vote.GIVES_WAY in offer.votes or Vote.GIVES_WAY not in votes:
+            if Vote.RAISES_ALONE in offer.votes or Vote.RAISES_ALONE not in votes:
                 raise self._mismatch(op, votes)
             self._tell_logs(op)
         self._log.clear()
@@ -107,7 +100,7 @@ class Checks:
 
     def _mismatch(self, op: Op, union: Vote) -> RankMismatchError:
         logs = self._tell_logs(op)
-        if Vote.GIVES_WAY not in union:
+        if Vote.RAISES_ALONE not in union:
             self.mismatches += 1
             self._log.clear()
         steps = itertools.zip_longest(*logs, fillvalue=["do something else", ""])

@@ -89,6 +89,19 @@ class Hosts:
             distance *= 2
         return bits
 
+    def all_gather(self, own: bytes) -> list[bytes]:
+        def gather(row: torch.Tensor) -> torch.Tensor:
+            rows = row.repeat(self.size, 1)  # the peers of torch's fake backend leave theirs as they are
+            self._gloo.allgather([list(rows)], [row]).wait(self.timeout)
+            return rows
+
+        try:
+            sizes = gather(torch.tensor([len(own)], device="cpu")).flatten().tolist()
+            rows = gather(torch.frombuffer(bytearray(own.ljust(max(sizes))), dtype=torch.uint8))
+        except RuntimeError as error:
+            raise self.lost_contact("compare notes", [r for r in range(self.size) if r != self.rank]) from error
+        return [row[:size].numpy().tobytes() for row, size in zip(rows, sizes, strict=True)]
+
     def lost_contact(self, purpose: object, awaited: list[int]) -> DeepSpeedExtError:
         return DeepSpeedExtError(
             f"Rank {self.ranks[self.rank]} was about to {purpose} and lost contact while waiting for "

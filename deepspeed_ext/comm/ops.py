@@ -25,6 +25,12 @@ class Kind(enum.Enum):
     CHECK_OVERFLOW = "check the gradients"
     STEP = "step"
     UPDATE = "update the weights"
+    ADD = "add a probe's gradients"
+    GATHER_AGAINST = "gather `against` for engine.per_sample()"
+    ASSIGN_OWNERS = "give the parameters owners (checksum {})"
+    STEP_OWNED = "step whole parameters"
+    FINISH_OWNED = "finish the step on whole parameters"
+    READ_STATE = "read the optimizer's {} of {}"
     END_PASS = "end this pass through the model"
     GO_ON = "go on"
 
@@ -40,7 +46,7 @@ class Vote(enum.IntFlag):
     HAS_STEP_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
     HOLDS_UNREDUCED = enum.auto()
-    GIVES_WAY = enum.auto()  # if the ranks differ, this one raises and the others go on
+    RAISES_ALONE = enum.auto()  # if the ranks differ, this one raises and the others go on
 
 
 _USE_A_LEAF = (
@@ -48,13 +54,13 @@ _USE_A_LEAF = (
     "as a leaf, so that it is gathered whole: call deepspeed.utils.set_z3_leaf_modules(model, [TheModuleClass]) "
     'before initialize, or list its name under "zero_optimization": {"leaf_module": {"names": [...]}}.'
 )
-ADVICE: dict[enum.Enum, str] = dict.fromkeys([Kind.RUN, Kind.RUN_BACKWARD, Kind.READ_PARAM], _USE_A_LEAF)
+ADVICE: dict[Kind, str] = dict.fromkeys([Kind.RUN, Kind.RUN_BACKWARD, Kind.READ_PARAM], _USE_A_LEAF)
 
 
 class Op:
     """Something that all ranks must do alike. `args` are numbers, strings and tuples of those."""
 
-    def __init__(self, kind: enum.Enum, *args: Any, engine: int = 0) -> None:
+    def __init__(self, kind: Kind, *args: Any, engine: int = 0) -> None:
         self.kind, self.args, self.engine = kind, args, engine
 
     @functools.cached_property

@@ -1,7 +1,7 @@
 """Every difference between the DeepSpeed releases that we accept.
 
 The rest of the package is written for the newest one. This module gives an older one what it lacks, for as long as an
-engine of ours lives. `compat.SINCE` makes sure that a newer release has each name itself.
+engine of ours lives. `names.SINCE` makes sure that a newer release has each name itself.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from deepspeed import comm
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.partition_parameters import Init
@@ -40,7 +39,7 @@ KEYS_TO_COME = {key: release for key, release in _ADDED_KEYS.items() if is_befor
 
 
 def is_optimized_parameter(param: Any) -> bool:
-    """Whether DeepSpeed's optimizers take it. `EngineOfAnyRelease` makes that hold before 0.19.8 too."""
+    """Whether DeepSpeed's optimizers take it. `empty_parameters_frozen` makes that hold before 0.19.8 too."""
     return bool(param.requires_grad and getattr(param, "ds_numel", param.numel()))
 
 
@@ -95,40 +94,21 @@ def can_release_without_writing(swapper: Any) -> bool:
     return hasattr(swapper, "release_swap_buffers")
 
 
-class EngineOfAnyRelease(DeepSpeedEngine):
-    """It comes right before DeepSpeed's engine in the bases."""
-
-    if is_before("0.19.8"):  # these fail on parameters with no elements; later releases treat them as frozen
-
-        def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
-            with _empty_parameters_frozen(self.module):
-                super()._configure_optimizer(client_optimizer, model_parameters)
-
-        def _get_zero_frozen_param_attributes(self, attr_func: Any) -> Any:
-            with _empty_parameters_frozen(self.module):
-                return super()._get_zero_frozen_param_attributes(attr_func)
-
-    if is_before("0.20"):  # these leave their hooks on the model, and destroy the engine again when it is deleted
-
-        def destroy(self) -> None:
-            self._destroyed = True
-            super().destroy()
-            for name in ("module_forward_pre_hook", "module_forward_post_hook"):
-                if (hook := vars(self).get(name)) is not None:
-                    hook.remove()
-
-        def __del__(self) -> None:
-            if "_destroyed" not in vars(self):
-                super().__del__()
-
-
 @contextlib.contextmanager
-def _empty_parameters_frozen(model: torch.nn.Module) -> Iterator[None]:
+def empty_parameters_frozen(model: torch.nn.Module) -> Iterator[None]:
+    """Before 0.19.8, DeepSpeed fails on parameters with no elements. Later releases treat them as frozen."""
     with contextlib.ExitStack() as undo:
-        for param in model.parameters():
+        for param in model.parameters() if is_before("0.19.8") else ():
             if param.requires_grad and not is_optimized_parameter(param):
                 undo.callback(param.requires_grad_(False).requires_grad_, True)
         yield
+
+
+def finish_destroying(engine: Any) -> None:
+    """Before 0.20, DeepSpeed leaves its hooks on the model, and destroys the engine again when it is deleted."""
+    engine._destroyed = True
+    for hook in filter(None, map(vars(engine).get, ("module_forward_pre_hook", "module_forward_post_hook"))):
+        hook.remove()
 
 
 def fill_gaps(optimizer: Any, patches: Patches) -> None:
@@ -185,7 +165,7 @@ def _check_overflow_in_any_precision(optimizer: Any) -> Any:
 def _load_and_link_state(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     """After a load, these have lost the links that `safe_get_full_optimizer_state` follows."""
     type(optimizer).load_state_dict(optimizer, *args, **kwargs)
-    with optimizer._without_idle_groups():
+    with optimizer._stock_view():
         _link_state(optimizer)
 
 

@@ -19,14 +19,14 @@ def _names_a_file(path: str | PathLike[str]) -> str | PathLike[str]:
     return path
 
 
-Whole = Annotated[StrictInt, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
-Count = Annotated[Whole, Field(ge=0), BeforeValidator(lambda n: 0 if n is None else n)]
+Integer = Annotated[StrictInt, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
+Count = Annotated[Integer, Field(ge=0), BeforeValidator(lambda n: 0 if n is None else n)]
 File = Annotated[Annotated[str, Field(strict=True)] | PathLike, AfterValidator(_names_a_file)]
 OnNonfinite = Annotated[Literal["skip", "raise"], BeforeValidator(lambda word: "skip" if word is None else word)]
 
 
 class MonitorSettings(BaseModel, frozen=True, extra="forbid", arbitrary_types_allowed=True):
-    every: Whole = Field(default=1, ge=1, description="a whole number of updates, at least 1")
+    every: Integer = Field(default=1, ge=1, description="a whole number of updates, at least 1")
     path: File | None = Field(default="grads.jsonl", description="a file's path, or null for no file")
     select: Any = None
     samples: Count = Field(default=0, description="a whole number of samples to name in each record")

@@ -1,13 +1,12 @@
 """`engine.grads`: the training window's gradients, for reading and writing."""
 
-import enum
 import math
 import numbers
 from typing import Protocol
 
 import torch
 
-from ..comm.ops import Op, Vote
+from ..comm.ops import Kind, Op, Vote
 from ..errors import ArgumentError, RankMismatchError
 from ..reduction.gather import start_gather
 from ..reduction.reshard import average_into_parts, reshard
@@ -17,10 +16,6 @@ from .param_index import Named, Param, ParamIndex, Select
 from .reader import GradientReader
 from .statistics import measure
 from .window import Window
-
-
-class Kind(enum.Enum):
-    ADD = "add a probe's gradients"
 
 
 class Rules(Protocol):

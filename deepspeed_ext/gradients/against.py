@@ -6,22 +6,17 @@ needs one names it in a check, and all ranks gather what any has named. A rank t
 """
 
 import contextlib
-import enum
 from collections.abc import Callable, Iterator
 
 import torch
 
-from ..comm.ops import Op, Vote
+from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
 from ..reduction.layout import ShardLayout
 
 _KEPT = 2  # batches: backward's order is only roughly the reverse of the parameters'
 
 Gather = Callable[[list[ShardLayout]], dict[ShardLayout, torch.Tensor]]
-
-
-class Kind(enum.Enum):
-    GATHER_AGAINST = "gather `against` for engine.per_sample()"
 
 
 class Against:

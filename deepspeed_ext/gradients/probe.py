@@ -41,8 +41,8 @@ class _ProbeStorage(Storage):
         return self._training.storage.is_final(param)
 
     @contextlib.contextmanager
-    def whole_params(self, params: Sequence[torch.Tensor]) -> Iterator[None]:
-        with self._training.borrow_grads(), self._training.storage.whole_params(params):
+    def gathered_params(self, params: Sequence[torch.Tensor]) -> Iterator[None]:
+        with self._training.borrow_grads(), self._training.storage.gathered_params(params):
             yield
 
 

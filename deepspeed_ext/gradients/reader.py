@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..comm.calls import agree_on_call, name_arguments
+from ..comm.agreement import agree_on_call, name_arguments
 from ..comm.ops import Kind, Op, Vote
 from ..errors import ArgumentError, RankMismatchError, UnsupportedError, WindowError
 from ..reduction.bucket import Bucket
@@ -127,7 +127,7 @@ class GradientReader:
         request = self._request("gathered", choose, f", writeback={bool(writeback)}")
         params = list(request.params.values())
         with self._window.borrow_grads():
-            with self._window.storage.whole_params(params), _fp32_grads(params):
+            with self._window.storage.gathered_params(params), _fp32_grads(params):
                 for name, grad in self._wholes(request):
                     request.params[name].grad = grad
                 yield
@@ -273,7 +273,7 @@ class GradientReader:
     def _resume(self, call: str, batch: Named) -> bool:
         """Whether some rank holds unreduced gradients now. All have made the call, so a check is enough."""
         self._check_readable(call)
-        votes = Vote.GIVES_WAY | Vote.HOLDS_UNREDUCED if self._holds_unreduced() else Vote.GIVES_WAY
+        votes = Vote.RAISES_ALONE | Vote.HOLDS_UNREDUCED if self._holds_unreduced() else Vote.RAISES_ALONE
         try:
             agreed = self._comm.rank_sync.check(Op(Kind.CONTINUE_READING, call, name_arguments(batch)), votes)
         except RankMismatchError as error:

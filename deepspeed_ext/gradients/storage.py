@@ -52,5 +52,5 @@ class Storage(Stores):
         nothing = torch.empty(0, device=comm.device)
         return measure([self.own_weights(layout) if layout else nothing for layout in layouts], comm, detailed=False)
 
-    def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+    def gathered_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()

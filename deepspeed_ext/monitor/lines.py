@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from .records import FIRST_DETAIL, VERSION
+from .records import VERSION
 
-_DETAILS = f', "{FIRST_DETAIL}": {{'.encode()
 _LARGEST_COUNT = 10**12
 
 Place = tuple[str, int, int]  # name, rank and micro-step
@@ -76,10 +75,8 @@ def parse_line(data: bytes) -> Line:
 
 
 def _load(data: bytes) -> dict[str, Any]:
-    end = data.find(_DETAILS)
-    can_skip_details = end >= 0 and data.endswith((b"}}\n", b"}}\r\n")) and data.find(b'"norm": {', 0, end) >= 0
     try:
-        record = json.loads(data[:end] + b"}" if can_skip_details else data)
+        record = json.loads(data)
     except RecursionError:
         raise DamagedLine("it is nested too deeply") from None
     except ValueError:

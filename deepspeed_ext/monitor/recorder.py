@@ -20,7 +20,7 @@ from ..ops.reference import STATS_COLUMNS
 from ..reduction.layout import ShardLayout
 from .log_file import LogFile
 from .noise import NoiseScale, sum_of_squared_shares
-from .records import FIRST_DETAIL, Record
+from .records import Record
 from .samples import SampleWatch
 
 
@@ -80,7 +80,7 @@ class Recorder:
             norms = numpy.sqrt(squares) / scale
             tables = {
                 "norm": norms,
-                FIRST_DETAIL: numpy.where(numpy.isnan(squares), numpy.nan, largest / scale),
+                "max_abs": numpy.where(numpy.isnan(squares), numpy.nan, largest / scale),
                 "mean": total / self._numels / scale,
                 "zero_fraction": zeros / self._numels,
                 "nonfinite_count": spoiled,

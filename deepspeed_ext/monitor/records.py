@@ -12,8 +12,6 @@ from typing import Any
 from ..log import printable
 
 VERSION = 1
-# The report needs nothing from here on, and the line's bulk is here.
-FIRST_DETAIL = "max_abs"
 TAG_PREFIX = "grads/"
 _LONGEST_TAG = 200  # bytes, so that it fits into a file's name
 
@@ -25,15 +23,11 @@ class Record:
     tables: dict[str, tuple[tuple[str, ...], list[float]]]  # field: its names, and a value for each
 
     def line(self) -> str:
-        overall = {key: None if _is_nonfinite(value) else value for key, value in self.overall.items()}
-        parts = [json.dumps({"version": VERSION, "step": self.step, **overall}, allow_nan=False)[:-1]]
-        for field, (names, values) in self.tables.items():
-            if math.isfinite(sum(values)):
-                table = _template(names, "%.8g") % tuple(values)
-            else:
-                table = _template(names, "%s") % tuple(f"{x:.8g}" if math.isfinite(x) else "null" for x in values)
-            parts.append(f'"{field}": {table}')
-        return ", ".join(parts) + "}\n"
+        overall = {key: _figure(value) for key, value in self.overall.items()}
+        tables = {
+            field: dict(zip(names, map(_figure, values), strict=True)) for field, (names, values) in self.tables.items()
+        }
+        return json.dumps({"version": VERSION, "step": self.step, **overall, **tables}, allow_nan=False) + "\n"
 
     def figures(self, norms_only: bool = False) -> dict[str, float]:
         """The finite numbers, under the tags that dashboards get."""
@@ -59,11 +53,6 @@ def _tags(names: tuple[str, ...]) -> list[str]:
     return tags
 
 
-@functools.lru_cache(maxsize=32)
-def _template(names: tuple[str, ...], placeholder: str) -> str:
-    """Several times as fast as `json.dumps`, which matters with a record at every step."""
-    return "{" + ", ".join(f"{json.dumps(name).replace('%', '%%')}: {placeholder}" for name in names) + "}"
-
-
-def _is_nonfinite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def _figure(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

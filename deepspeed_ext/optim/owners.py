@@ -1,9 +1,9 @@
 """Which rank steps which parameter, and in what order.
 
-Note [Hands]: parameters of one kind are sorted by size and dealt like cards, one to each rank, the largest of a hand
-to the rank that has least. Whatever an optimizer's state and time per parameter are, as long as they grow with its
-size, ranks then differ within each kind by no more than its largest parameter. A hand is also what one collective
-carries, and its parameters are of like size, so no rank waits long for another.
+Note [Owners]: parameters of one kind are sorted by size and assigned one to each rank at a time, the largest to the
+rank that has least. Whatever an optimizer's state and time per parameter are, as long as they grow with its size,
+ranks then differ within each kind by no more than its largest parameter. One such assignment is also what one
+collective carries, and its parameters are of like size, so no rank waits long for another.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from ..comm.group import CommGroup
 from ..reduction.layout import ShardLayout
 
 
-class Hand(NamedTuple):
+class Assignment(NamedTuple):
     group: CommGroup
     owned: dict[int, ShardLayout]  # by the owner's rank in the group
 
@@ -23,45 +23,45 @@ class Hand(NamedTuple):
         return self.owned.get(self.group.rank)
 
 
-def deal(layouts: Sequence[ShardLayout], kind_of: Callable[[ShardLayout], Hashable]) -> list[Hand]:
-    hands = []
+def assign(layouts: Sequence[ShardLayout], kind_of: Callable[[ShardLayout], Hashable]) -> list[Assignment]:
+    assignments = []
     for in_group in _grouped(layouts, lambda layout: layout.group):
         group = in_group[0].group
         loads = [0] * group.size
         by_size = sorted(in_group, key=lambda layout: (layout.numel, layout.shape), reverse=True)
         for pile in _grouped(by_size, kind_of):
-            dealt = []
+            made = []
             for start in range(0, len(pile), group.size):
                 poorest_first = sorted(range(group.size), key=loads.__getitem__)
-                dealt.append(Hand(group, dict(zip(poorest_first, pile[start : start + group.size], strict=False))))
-                for rank, layout in dealt[-1].owned.items():
+                made.append(Assignment(group, dict(zip(poorest_first, pile[start : start + group.size], strict=False))))
+                for rank, layout in made[-1].owned.items():
                     loads[rank] += layout.numel
-            _move_to_holders(dealt)
-            hands += dealt
-    return hands
+            _move_to_holders(made)
+            assignments += made
+    return assignments
 
 
-def deal_to_first_rank(layouts: Sequence[ShardLayout]) -> list[Hand]:
-    return [Hand(layout.group, {0: layout}) for layout in layouts]
+def assign_to_first_rank(layouts: Sequence[ShardLayout]) -> list[Assignment]:
+    return [Assignment(layout.group, {0: layout}) for layout in layouts]
 
 
-def rounds_of(hands: Sequence[Hand], bucket_numel: int) -> list[list[Hand]]:
+def rounds_of(assignments: Sequence[Assignment], bucket_numel: int) -> list[list[Assignment]]:
     """In a round, no rank gets more than a bucket, or else one parameter."""
-    rounds: list[list[Hand]] = []
+    rounds: list[list[Assignment]] = []
     room = 0
-    for hand in hands:
-        numel = max(layout.numel for layout in hand.owned.values())
-        if numel > room or hand.group is not rounds[-1][0].group:
+    for each in assignments:
+        numel = max(layout.numel for layout in each.owned.values())
+        if numel > room or each.group is not rounds[-1][0].group:
             rounds.append([])
             room = bucket_numel
-        rounds[-1].append(hand)
+        rounds[-1].append(each)
         room -= numel
     return rounds
 
 
-def _move_to_holders(hands: Sequence[Hand]) -> None:
+def _move_to_holders(assignments: Sequence[Assignment]) -> None:
     """Parameters of one shape trade places, so that fewer have to travel."""
-    seats = [(hand.owned, rank) for hand in hands for rank in hand.owned]
+    seats = [(each.owned, rank) for each in assignments for rank in each.owned]
     for _, run in itertools.groupby(seats, lambda seat: seat[0][seat[1]].shape):
         free: dict[int, list[dict[int, ShardLayout]]] = {}
         layouts = []

@@ -1,31 +1,23 @@
 """The user's optimizer, stepped on whole fp32 parameters. Each has one owner, and only the owner keeps its state."""
 
-import enum
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..comm.ops import Op, Vote
+from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError, DeepSpeedExtError
 from ..reduction.layout import ShardLayout
 from . import exchange
 from .exchange import Tensors
 from .nested import tensors_in
-from .owners import Hand, deal, deal_to_first_rank, rounds_of
+from .owners import Assignment, assign, assign_to_first_rank, rounds_of
 from .split_step import Address, SplitStep, own_random_numbers, places_in
 from .step_hooks import run_step_hooks
 from .tree import OptimizerTree
 
 _FAILED, _IDLE = 1, 2  # at the end of a step; an idle rank owns no parameter
-
-
-class Doing(enum.Enum):
-    DEAL = "give the parameters owners (checksum {})"
-    STEP = "step whole parameters"
-    FINISH = "finish the step on whole parameters"
-    READ_STATE = "read the optimizer's {} of {}"
 
 
 class WholeOptimizer:
@@ -46,14 +38,16 @@ class WholeOptimizer:
         self.tree, self.device, self._sync = tree, device, sync
         kinds = tree.kinds()
         if in_one_call:
-            self._hands = deal_to_first_rank(layouts)
-            self._rounds = [self._hands]
+            self._assignments = assign_to_first_rank(layouts)
+            self._rounds = [self._assignments]
         else:
-            self._hands = deal(layouts, lambda layout: (kinds[layout.param], layout.param.dtype))
-            self._rounds = rounds_of(self._hands, bucket_numel)
-        self.owners = {layout: rank for hand in self._hands for rank, layout in hand.owned.items()}
+            self._assignments = assign(layouts, lambda layout: (kinds[layout.param], layout.param.dtype))
+            self._rounds = rounds_of(self._assignments, bucket_numel)
+        self.owners = {layout: rank for each in self._assignments for rank, layout in each.owned.items()}
         position = {layout: number for number, layout in enumerate(layouts)}
-        sync.check(Op(Doing.DEAL, hash(tuple((position[layout], rank) for layout, rank in self.owners.items()))))
+        sync.check(
+            Op(Kind.ASSIGN_OWNERS, hash(tuple((position[layout], rank) for layout, rank in self.owners.items())))
+        )
         self.steps, self.seed = 0, torch.initial_seed()
         self.written: dict[Address, int] = {}  # the step that last wrote each shared value on this rank
 
@@ -73,25 +67,29 @@ class WholeOptimizer:
 
         If the optimizer raises anywhere, the exchange goes on, so that no rank is left waiting; then all raise.
         """
-        votes = self._sync.check(Op(Doing.STEP), Vote.HAS_STEP_HOOKS if self.tree.has_step_hooks() else Vote.NONE).votes
-        rounds = [self._hands] if votes else self._rounds  # a hook runs once, and may use the gradients
+        votes = self._sync.check(
+            Op(Kind.STEP_OWNED), Vote.HAS_STEP_HOOKS if self.tree.has_step_hooks() else Vote.NONE
+        ).votes
+        rounds = [self._assignments] if votes else self._rounds  # a hook runs once, and may use the gradients
         self.steps += 1
         split, failure = SplitStep(self.tree), None
-        for number, hands in enumerate(rounds):
-            params = self._fill(hands, weights, grads, grad_factor, frozen)
+        for number, assignments in enumerate(rounds):
+            params = self._fill(assignments, weights, grads, grad_factor, frozen)
             try:
                 if params and failure is None:
-                    with own_random_numbers(hash((self.seed, self.steps, number, hands[0].group.rank)), self.device):
+                    with own_random_numbers(
+                        hash((self.seed, self.steps, number, assignments[0].group.rank)), self.device
+                    ):
                         split.call(params)
                 elif len(rounds) == 1:
                     self._run_hooks_alone()
             except Exception as error:
                 failure = error
-            self._empty(hands, weights)
+            self._empty(assignments, weights)
         written = split.finish()
         self.written |= dict.fromkeys(written, self.steps)
         own = _FAILED * (failure is not None) | _IDLE * (not self.own)
-        of_any_rank = self._sync.check(Op(Doing.FINISH), members=own, most_members=2).members
+        of_any_rank = self._sync.check(Op(Kind.FINISH_OWNED), members=own, most_members=2).members
         if of_any_rank & _FAILED:
             self._raise_on_all_ranks(failure)
         if of_any_rank & _IDLE:
@@ -132,31 +130,31 @@ class WholeOptimizer:
 
     def _fill(
         self,
-        hands: Sequence[Hand],
+        assignments: Sequence[Assignment],
         weights: Tensors,
         grads: Tensors,
         factor: torch.Tensor | None,
         frozen: Container[torch.Tensor],
     ) -> set[torch.Tensor]:
         """Returns the stand-ins to step. Gradients come first, so that those in 16 bits are gone in time."""
-        own_grads = exchange.gather(hands, grads)
+        own_grads = exchange.gather(assignments, grads)
         for layout, grad in own_grads.items():
             own_grads[layout] = grad = grad.to(self.device, torch.float32)
             if factor is not None:
                 grad.mul_(factor)
-        for layout, whole in exchange.gather(hands, weights).items():
+        for layout, whole in exchange.gather(assignments, weights).items():
             self.own[layout].data = whole.to(self.device, torch.float32)
             self.own[layout].grad = None if layout.param in frozen else own_grads[layout]
         return {self.own[layout] for layout in own_grads if layout.param not in frozen}
 
-    def _empty(self, hands: Sequence[Hand], weights: Tensors) -> None:
+    def _empty(self, assignments: Sequence[Assignment], weights: Tensors) -> None:
         wholes = {}
-        for layout in (hand.own for hand in hands if hand.own is not None):
+        for layout in (each.own for each in assignments if each.own is not None):
             stand_in = self.own[layout]
             stand_in.grad = None
             wholes[layout] = stand_in.data.to(weights[layout]).contiguous()
             stand_in.data = self._nan.expand(layout.shape)
-        exchange.scatter(hands, wholes, weights)
+        exchange.scatter(assignments, wholes, weights)
 
     def _run_hooks_alone(self) -> None:
         """Not every optimizer can step with no parameters."""
@@ -185,7 +183,7 @@ class WholeOptimizer:
 
     def _agree_on_state(self, layout: ShardLayout, key: str) -> tuple[torch.Tensor | None, list[int], Any]:
         sync = RankSync.of(layout.group)
-        sync.check(Op(Doing.READ_STATE, key, layout.name))
+        sync.check(Op(Kind.READ_STATE, key, layout.name))
         state = self._state(layout, key) if layout in self.own else None
         told = sync.collect(None if state is None else [state.shape, str(state.dtype).removeprefix("torch.")])
         if (description := told[self.owners[layout]]) is None:

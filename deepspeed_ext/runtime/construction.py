@@ -1,83 +1,79 @@
-"""Lets DeepSpeed's constructor take models and optimizers that it would fail on."""
+"""Lets DeepSpeed's constructor take models and optimizers that it would fail on, and chooses the optimizer's layout."""
 
+import contextlib
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from deepspeed.ops.adam import FusedAdam
+from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._torch import per_group_lists
-from ..compat.releases import EngineOfAnyRelease
-from ..errors import ArgumentError
+from ..compat.releases import empty_parameters_frozen
+from ..errors import ArgumentError, UnsupportedError
+from ..patching import Patches, replaced, with_globals
 from ..training import idle_groups
 from ..training.adapter import live_engines
+from .parts import Training
+from .stages.stage0 import UnfusedStage0
+from .stock_path import is_deepspeeds_muon
+from .whole import factory
+from .whole.choice import Choice
+from .whole.layout import WholeLayout
 
 _taken_apart: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # their groups hold master weights now
 _ONE_EACH = "Give each engine a new optimizer of its own, over the parameters of its model."
 
+Configure = Callable[..., Any]  # one of DeepSpeed's methods
 
-class Construction(EngineOfAnyRelease):
-    _idle_groups: idle_groups.IdleGroups = {}  # noqa: RUF012  (replaced, never changed)
-    _given_params: list[torch.Tensor] = []  # noqa: RUF012  (what the optimizer held before it was wrapped)
 
-    def _broadcast_model(self) -> None:
-        """The broadcast needs contiguous parameters. So does ZeRO; without it they get their strides back."""
-        strided = [(param, param.data) for param in self.module.parameters() if not _has_plain_strides(param)]
-        for param, data in strided:
-            param.data = torch.empty(data.shape, dtype=data.dtype, device=data.device).copy_(data)
-        super()._broadcast_model()
-        if not self.zero_optimization():
-            for param, data in strided:
-                param.data = data.copy_(param.data)
+class OptimizerBuilder:
+    """Owns what is learned of the optimizer while DeepSpeed wraps it. It lasts as long as the engine's constructor."""
 
-    def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
-        if isinstance(client_optimizer, torch.optim.Optimizer) and client_optimizer in _taken_apart:
+    def __init__(self, engine: DeepSpeedEngine, asked_layout: str | None) -> None:
+        self._engine, self._asked_layout = engine, asked_layout
+        self.idle_groups: idle_groups.IdleGroups = {}
+        self.given_params: list[torch.Tensor] = []  # what the optimizer held before it was wrapped
+        self._choice: Choice | None = None
+
+    def configure(self, configure: Configure, optimizer: Any, model_parameters: Any) -> None:
+        engine = self._engine
+        if isinstance(optimizer, torch.optim.Optimizer) and optimizer in _taken_apart:
             raise ArgumentError(f"Another engine has replaced this optimizer's parameters with its copies. {_ONE_EACH}")
-        groups = list(getattr(client_optimizer, "param_groups", ()))
-        super()._configure_optimizer(client_optimizer, model_parameters)
-        if self._given_params:
-            _taken_apart.add(self.basic_optimizer)
-        if dropped := [position for position, group in enumerate(groups) if self._was_dropped(group)]:
-            _forget_groups(self.client_lr_scheduler, dropped, len(groups))
+        groups = list(getattr(optimizer, "param_groups", ()))
+        if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
+            optimizer = functools.partial(
+                factory.build, optimizer, engine.module, lambda o: self._choose(o).wants_whole
+            )
+        with empty_parameters_frozen(engine.module):
+            configure(optimizer, model_parameters)
+        if self.given_params:
+            _taken_apart.add(engine.basic_optimizer)
+        kept = set(map(id, engine.basic_optimizer.param_groups))
+        if dropped := [position for position, group in enumerate(groups) if id(group) not in kept]:
+            _forget_groups(engine.client_lr_scheduler, dropped, len(groups))
 
-    def _was_dropped(self, group: dict[str, Any]) -> bool:
-        return all(group is not kept for kept in self.basic_optimizer.param_groups)
+    def check(self, optimizer: Any) -> Any:
+        engine, check = self._engine, DeepSpeedEngine._do_optimizer_sanity_check
+        is_wrapped = engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled()
+        if is_wrapped and not is_deepspeeds_muon(optimizer):
+            self._choice = self._choose(optimizer)
+        if self._choice and self._choice.wants_whole:  # DeepSpeed's doubt is whether it is right on flat slices
+            check = with_globals(check, is_zero_supported_optimizer=lambda _: True)
+        return check(engine, optimizer)
 
-    def _configure_zero_optimizer(self, optimizer: Any) -> Any:
-        self._before_wrapping(optimizer)
-        configure = super()._configure_zero_optimizer
-        is_flat = self.zero_optimization_stage() < 3
-        return self._without_idle_groups(configure, optimizer) if is_flat else configure(optimizer)
-
-    def _configure_bf16_optimizer(self, optimizer: Any) -> Any:
-        self._before_wrapping(optimizer)
-        return self._without_idle_groups(super()._configure_bf16_optimizer, optimizer)
-
-    def _configure_fp16_optimizer(self, optimizer: Any, low_precision_dtype: torch.dtype) -> Any:
-        self._before_wrapping(optimizer)
-        configure = super()._configure_fp16_optimizer
-        if isinstance(optimizer, FusedAdam):
-            return self._without_idle_groups(lambda basic: configure(basic, low_precision_dtype), optimizer)
-        return configure(optimizer, low_precision_dtype)
-
-    def _before_wrapping(self, optimizer: Any) -> None:
+    def wrap(self, configure: Configure, optimizer: Any, is_flat: bool) -> Any:
+        """`is_flat`: the wrapper keeps one flat tensor for each group, and fails on an idle one."""
         if optimizer is None:
-            return
-        if any(other.basic_optimizer is optimizer and other.module is not self.module for other in live_engines()):
-            raise ArgumentError(f"Another engine uses this optimizer, whose parameters this one replaces. {_ONE_EACH}")
-        self._given_params = [param for group in optimizer.param_groups for param in group["params"]]
-        if self.zero_optimization():
-            own = set(self.module.parameters())
-            if any(p.requires_grad and p not in own and not hasattr(p, "ds_id") for p in self._given_params):
-                raise ArgumentError(f"ZeRO cannot train parameters that are outside the model. {_ONE_EACH}")
-
-    def _without_idle_groups(self, configure: Callable[[Any], Any], optimizer: Any) -> Any:
-        if not (idle := idle_groups.find_idle_groups(optimizer)):
+            return configure(optimizer)
+        self._note_params(optimizer)
+        if not is_flat or not (idle := idle_groups.find_idle_groups(optimizer)):
             return configure(optimizer)
         if len(idle) == len(optimizer.param_groups):
             raise ArgumentError("The optimizer has nothing to train: all its parameters are frozen or empty.")
-        self._idle_groups = idle
+        self.idle_groups = idle
         with idle_groups.hidden(idle, optimizer):
             wrapper = configure(optimizer)
         for position, group in idle.items():
@@ -85,6 +81,56 @@ class Construction(EngineOfAnyRelease):
             if wrapper.optimizer is not optimizer:  # DeepSpeed builds Adagrad anew
                 wrapper.optimizer.param_groups.insert(position, group)
         return wrapper
+
+    def wrap_for_16_bits(self, configure: Configure, optimizer: Any, dtype: torch.dtype) -> Any:
+        # The wrapper begins with a step on zero gradients, from which GaLore would take its first projection.
+        skips = self._choice and self._choice.wants_whole
+        with replaced(optimizer, step=lambda: None) if skips else contextlib.nullcontext():
+            return self.wrap(lambda basic: configure(basic, dtype), optimizer, isinstance(optimizer, FusedAdam))
+
+    def settle_layout(self, training: Training, patches: Patches) -> None:
+        engine, choice, stage = self._engine, self._choice, training.stage
+        if getattr(engine.optimizer, "swap_optimizer", False):
+            return self.stay_flat("NVMe offload of the optimizer")
+        if choice is None or not stage.masters.parts or isinstance(stage, UnfusedStage0):  # that has whole ones anyway
+            return
+        is_partial = engine.zero_optimization_partition_weights() and engine.zero_partial_offload() < 1
+        is_split = training.updater.is_model_parallel or len({layout.group for layout in stage.layouts}) > 1
+        if choice.settle('an offload "ratio" below 1' if is_partial else None, is_split):
+            layout = WholeLayout(engine.optimizer, choice, stage.masters, training.comm)
+            layout.patches.set(engine.optimizer, "layout", layout)
+            patches.on_undo(layout.patches.undo)
+
+    def stay_flat(self, feature: str) -> None:
+        """Settles on flat slices: on DeepSpeed's own path, and where the state is never in memory all at once."""
+        if (choice := self._choice) is not None and self._engine.zero_optimization():
+            if choice.wants_whole and not self._engine.zero_allow_untested_optimizer():
+                raise UnsupportedError(f"{choice.tree.name} needs whole parameters, which {feature} cannot give it.")
+            choice.settle(feature, is_split=False)
+
+    def _choose(self, optimizer: Any) -> Choice:
+        device = torch.device("cpu" if self._engine.zero_use_cpu_optimizer() else self._engine.device)
+        return Choice.of(optimizer, self._asked_layout, device)
+
+    def _note_params(self, optimizer: Any) -> None:
+        model = self._engine.module
+        if any(other.basic_optimizer is optimizer and other.module is not model for other in live_engines()):
+            raise ArgumentError(f"Another engine uses this optimizer, whose parameters this one replaces. {_ONE_EACH}")
+        self.given_params = [param for group in optimizer.param_groups for param in group["params"]]
+        outsiders = set(self.given_params) - set(model.parameters()) if self._engine.zero_optimization() else ()
+        if any(param.requires_grad and not hasattr(param, "ds_id") for param in outsiders):
+            raise ArgumentError(f"ZeRO cannot train parameters that are outside the model. {_ONE_EACH}")
+
+
+@contextlib.contextmanager
+def contiguous_parameters(model: torch.nn.Module, for_good: bool) -> Iterator[None]:
+    """The first broadcast needs them, and ZeRO does for good."""
+    strided = [(param, param.data) for param in model.parameters() if not _has_plain_strides(param)]
+    for param, data in strided:
+        param.data = torch.empty(data.shape, dtype=data.dtype, device=data.device).copy_(data)
+    yield
+    for param, data in () if for_good else strided:
+        param.data = data.copy_(param.data)
 
 
 def _has_plain_strides(param: torch.Tensor) -> bool:

@@ -9,24 +9,31 @@ from typing import Any
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
+from torch.utils.hooks import RemovableHandle
 
 from ..comm.ops import Kind, Op
 from ..compat.names import check_instance
-from ..compat.releases import known_faults
+from ..compat.releases import empty_parameters_frozen, finish_destroying, known_faults
 from ..config.settings import Settings, read_settings
 from ..errors import ArgumentError, ConfigError, UnsupportedError
 from ..gradients import phase
+from ..gradients.access import Gradients
+from ..gradients.hooks import GradHook
 from ..gradients.outputs import hidden_outputs
+from ..gradients.param_index import Select
 from ..gradients.phase import Phase
+from ..gradients.probe import Probe
+from ..gradients.reader import GradientReader
 from ..log import announce, warn
 from ..patching import Patches, replaced
+from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
-from .construction import Construction
-from .engine_api import EngineApi
+from .construction import OptimizerBuilder, contiguous_parameters
+from .engine_ref import EngineRef
 from .parts import Training, build_training
+from .probing import probing
+from .sampling import sampling, watch_samples
 from .stock_path import feature_with_own_path
-from .tether import Tether
-from .whole.engine import OptimizerLayout
 
 _OF_DEEPSPEEDS_PATH = [
     Settings(kernels=kernels, optimizer_layout=layout) for kernels in (None, "torch") for layout in (None, "flat")
@@ -37,7 +44,7 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     """Hands the method our `Training`. Without one, DeepSpeed's method of that name runs instead."""
 
     @functools.wraps(getattr(DeepSpeedEngine, method.__name__))
-    def dispatch(self: EngineApi, /, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self: "Engine", /, *args: Any, **kwargs: Any) -> Any:
         if self._training is None:
             return getattr(DeepSpeedEngine, method.__name__)(self, *args, **kwargs)
         return method(self, self._training, *args, **kwargs)
@@ -45,14 +52,19 @@ def _on_our_path(method: Callable[..., Any]) -> Any:
     return dispatch
 
 
-class Engine(EngineApi, OptimizerLayout, Construction):
+class Engine(DeepSpeedEngine):
     """Owns the parts of training, and the patches that tie them to the model. Its methods only route."""
+
+    _training: Training | None = None  # None while DeepSpeed builds the engine, and on DeepSpeed's own path
+    _stock_feature: str | None = None
+    require_backward_grad_sync = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
-        self._tether = Tether(self)
-        self._asked_layout = settings.optimizer_layout
+        self._ref = EngineRef(self)
+        self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout)
         super().__init__(*args, **kwargs)
+        del self._builder
         check_instance(self)
         self._adapter, self._patches = EngineAdapter(self), Patches()
         for fault in known_faults(self):
@@ -61,58 +73,130 @@ class Engine(EngineApi, OptimizerLayout, Construction):
         if self._stock_feature is None:
             self._support_torch_style_backward = True
             try:
-                self._training = build_training(
-                    self._adapter, settings, self._idle_groups, self._given_params, self._patches
-                )
-                self._settle_layout(self._training, self._patches)
+                found = builder.idle_groups, builder.given_params
+                self._training = build_training(self._adapter, settings, *found, self._patches)
+                builder.settle_layout(self._training, self._patches)
             except BaseException:
                 self._patches.undo()
                 raise
-        elif self._idle_groups or settings not in _OF_DEEPSPEEDS_PATH:
-            what = "optimizer groups with nothing to train" if self._idle_groups else 'the "deepspeed_ext" settings'
+        elif builder.idle_groups or settings not in _OF_DEEPSPEEDS_PATH:
+            what = "optimizer groups with nothing to train" if builder.idle_groups else 'the "deepspeed_ext" settings'
             raise ConfigError(f"{self._stock_feature} runs on DeepSpeed's own path, which does not support {what}.")
         else:
             announce(f"{self._stock_feature} is on, so training runs on DeepSpeed's own path, without engine.grads.")
-            self._stay_flat(self._stock_feature)
+            builder.stay_flat(self._stock_feature)
         self._adapter.register()
         if self._training is None or self.zero_optimization_partition_weights():  # the model cannot run without
-            self._tether.hold_for_good()
+            self._ref.hold_for_good()
         else:
-            self._tether.break_cycles()
+            self._ref.break_cycles()
+
+    # What we add
+
+    @property
+    def grads(self) -> Gradients:
+        """The gradients of the backward passes since the last update."""
+        return self._training.grads if self._training else _Unavailable(self)  # type: ignore[return-value]
+
+    def register_grad_hook(self, fn: GradHook, kind: str = "full", select: Select = None) -> RemovableHandle:
+        """Call `fn(name, grad)` during backward, with each addition to a gradient. A returned tensor replaces it.
+
+        "local" is this rank's unreduced addition, "shard" its part of the reduced one, and "full" all of that.
+        """
+        training = self._training_for("register_grad_hook()")
+        training.accumulation.require("register_grad_hook()", phase.ADD_HOOK)
+        window = training.window
+        params = training.param_index.params if select is None else training.param_index.many(select)
+        layouts = {window.layout_of[id(param)]: name for name, param in params.items() if id(param) in window.layout_of}
+        return window.hooks.add(fn, kind, layouts)
+
+    def register_step_hook(self, fn: Callable[[Any], object]) -> RemovableHandle:
+        """Call `fn(engine)` once per update, after the reduction and before clipping."""
+        return self._training_for("register_step_hook()").updater.add_step_hook(fn)
+
+    def probe(self, select: Select = None, average: bool = True) -> contextlib.AbstractContextManager[Probe]:
+        """A block whose forward and backward passes training never notices.
+
+        `probe.grads` has the gradients of `select`, averaged over the data-parallel ranks unless `average` is false.
+        """
+        return probing(self._training_for("engine.probe()"), select, average)
+
+    def per_sample(
+        self, select: Select = None, against: GradientReader | None = None
+    ) -> contextlib.AbstractContextManager[Samples]:
+        """A block around forward and backward that measures each sample's gradient. Training is unchanged.
+
+        It yields their norms, and their dot products with `against`, which is a probe's `grads`.
+        """
+        return sampling(self._training_for("engine.per_sample()"), select, against)
+
+    def _training_for(self, call: str) -> Training:
+        if self._training is None:
+            raise UnsupportedError(
+                f"{call} is not available with {self._stock_feature}, which moves gradients on a path of its own."
+            )
+        return self._training
+
+    # Building and ending
+
+    def _broadcast_model(self) -> None:
+        with contiguous_parameters(self.module, for_good=self.zero_optimization()):
+            super()._broadcast_model()
+
+    def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
+        self._builder.configure(super()._configure_optimizer, client_optimizer, model_parameters)
+
+    def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> Any:
+        return self._builder.check(basic_optimizer)
+
+    def _configure_zero_optimizer(self, optimizer: Any) -> Any:
+        return self._builder.wrap(super()._configure_zero_optimizer, optimizer, self.zero_optimization_stage() < 3)
+
+    def _configure_bf16_optimizer(self, optimizer: Any) -> Any:
+        return self._builder.wrap(super()._configure_bf16_optimizer, optimizer, is_flat=True)
+
+    def _configure_fp16_optimizer(self, optimizer: Any, low_precision_dtype: torch.dtype) -> Any:
+        return self._builder.wrap_for_16_bits(super()._configure_fp16_optimizer, optimizer, low_precision_dtype)
 
     def __del__(self) -> None:
-        """DeepSpeed's optimizer would strip the parameters of what a later engine on this model has put there."""
+        if "_destroyed" in vars(self):
+            return
+        # DeepSpeed's optimizer would strip the parameters of what a later engine on this model has put there.
         is_succeeded = "_adapter" in vars(self) and self._adapter.on_same_model()
         with replaced(self, optimizer=None) if is_succeeded else contextlib.nullcontext():
             super().__del__()
 
     def _create_module_forward_pre_hook(self) -> Any:
-        prologue = self._tether.calling("_forward_prologue")
+        prologue = self._ref.calling("_forward_prologue")
         return self.module.register_forward_pre_hook(lambda _, args, kwargs: prologue(args, kwargs), with_kwargs=True)
 
     def _create_module_forward_post_hook(self) -> Any:
-        epilogue = self._tether.calling("_forward_epilogue")
+        epilogue = self._ref.calling("_forward_epilogue")
         return self.module.register_forward_hook(lambda *unused: epilogue())
 
     def destroy(self) -> None:
         try:
             if self._training is not None:
-                self._training.checkpoints.finish_pending()
+                self._training.close()
             with self._training.changes.without_added_groups() if self._training else contextlib.nullcontext():
                 super().destroy()
         finally:
+            finish_destroying(self)
             if "_patches" in vars(self):  # DeepSpeed also destroys an engine whose constructor has raised
                 self._adapter.unregister()
                 self._patches.undo()
 
+    # Training
+
     @_on_our_path
     def forward(self, training: Training, /, *inputs: Any, **kwargs: Any) -> Any:
+        watch_samples(training)
         outputs = super().forward(*inputs, **kwargs)
-        self._tether.let_go()
+        self._ref.weaken()
         if torch.is_grad_enabled():
-            self._tether.loosen_graph(outputs)
+            self._ref.weaken_graph(outputs)
             for output in hidden_outputs(outputs):
-                output.register_hook(self._tether.calling("_backward_prologue_per_tensor"))
+                output.register_hook(self._ref.calling("_backward_prologue_per_tensor"))
             training.receiver.see_outputs(outputs)
         return outputs
 
@@ -142,7 +226,7 @@ class Engine(EngineApi, OptimizerLayout, Construction):
     def backward(self, training: Training, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         if training.fetcher is not None and not training.window.phases.has_pass():
             training.fetcher.restore_persistent()  # if the program ran submodules itself, no hook may come in time
-        self._tether.let_go()
+        self._ref.weaken()
         if training.partitioned_use is None:
             return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
         training.partitioned_use.unmark()
@@ -218,6 +302,8 @@ class Engine(EngineApi, OptimizerLayout, Construction):
             training.outside_tools.note_norm_request()
         return super().get_global_grad_norm()
 
+    # Checkpoints
+
     @_on_our_path
     def save_checkpoint(self, training: Training, *args: Any, **kwargs: Any) -> Any:
         if training.accumulation.is_under_way():
@@ -226,7 +312,7 @@ class Engine(EngineApi, OptimizerLayout, Construction):
                 "gradients, so a run that resumes from it lacks this window's micro-batches. Save after an update."
             )
         training.changes.take_over_writes()
-        with training.changes.frozen_as_at_start():
+        with training.changes.frozen_as_at_start(), empty_parameters_frozen(self.module):
             return training.checkpoints.save(self, *args, **kwargs)
 
     @_on_our_path
@@ -251,6 +337,18 @@ class Engine(EngineApi, OptimizerLayout, Construction):
         return path, client_state
 
 
+class _Unavailable:
+    """Raises on use rather than on access, because tools such as `inspect.getmembers` read every property."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._engine._training_for(f"grads.{name}")
+
+
 class HybridEngine(DeepSpeedHybridEngine, Engine):
     """Ours comes second, so that DeepSpeed's calls of `super()` reach it."""
 
@@ -268,7 +366,7 @@ def get_engine(model: torch.nn.Module) -> Engine:
         lambda wrapped: any(module is wrapped for module in model.modules()),
     ):
         if found := next((engine for engine in engines if is_related(engine.module)), None):
-            found._tether.hold_for_good()  # the program may well come back for it
+            found._ref.hold_for_good()  # the program may well come back for it
             return found
     raise ArgumentError(
         "No deepspeed_ext engine wraps this model. Call deepspeed_ext.patch() before accelerate or Trainer prepares "

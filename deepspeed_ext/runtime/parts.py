@@ -33,7 +33,7 @@ from ..zero3.partitioned_use import PartitionedUse
 from . import communication
 from .parameter_offload import take_over_parameters
 from .stages import stage_of
-from .stages.base import WrappedStage
+from .stages.base import Links, WrappedStage
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ class Training:
     @property
     def receiver(self) -> Receiver:
         return self.receivers[-1]
+
+    def close(self) -> None:
+        if self.recorder and self.recorder.samples:
+            self.recorder.samples.close()
+        self.checkpoints.finish_pending()
 
 
 def build_training(
@@ -102,7 +107,7 @@ def build_training(
         partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
-        stage.adopt_optimizer(window, updater, zero_grad, idle_groups, patches)
+        stage.adopt_optimizer(Links(window, updater, zero_grad, idle_groups), patches)
     if trains:
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.activation_checkpointing.checkpointing import get_cuda_rng_tracker
 
-from ..comm.calls import agree_on_call, name_arguments
+from ..comm.agreement import agree_on_call, name_arguments
 from ..comm.group import CommGroup
 from ..errors import ArgumentError
 from ..gradients import phase

@@ -139,7 +139,7 @@ class Accumulation:
 
     def discard(self) -> None:
         self.require("grads.discard()", phase.DISCARD)
-        self._window.comm.rank_sync.insist(Op(Kind.DISCARD))
+        self._window.comm.rank_sync.check_until_all_come(Op(Kind.DISCARD))
         self.before_discard()
         self._forget_window()
 

@@ -20,7 +20,7 @@ from ..reduction.layout import ShardLayout
 MUST_SCALE = "use engine.backward(loss) or engine.scale(loss).backward()"
 
 
-class Habit(enum.Enum):
+class BackwardStyle(enum.Enum):
     """How the program starts its backward passes."""
 
     UNKNOWN = enum.auto()
@@ -35,25 +35,25 @@ class DirectBackward:
         self._window = window
         self._hooks: list[Any] = []
         self._divisor = 1.0
-        self._habit = Habit.UNKNOWN
+        self._style = BackwardStyle.UNKNOWN
         # Arrivals before backward has reached an output. Without the hooks, their gradients are not known.
         self._early: list[tuple[ShardLayout, torch.Tensor | None]] = []
         self._unscaled: dict[ShardLayout, None] = {}
 
     def expect(self, steps: int) -> None:
         """A forward pass begins."""
-        if steps != 1 and self._habit is not Habit.ENGINE and not inside_func_transform():
+        if steps != 1 and self._style is not BackwardStyle.ENGINE and not inside_func_transform():
             self._watch()
         self._forget_early()
 
     def leave_to_engine(self) -> None:
         """Programs that use only `engine.backward` do not pay for the hooks."""
         self._divisor = 1
-        if self._habit is not Habit.DIRECT:
+        if self._style is not BackwardStyle.DIRECT:
             self.stop_watching()
 
     def stop_watching(self) -> None:
-        self._habit = Habit.ENGINE
+        self._style = BackwardStyle.ENGINE
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -64,7 +64,7 @@ class DirectBackward:
             self._unscaled.pop(layout, None)
         if divisor == 1:
             return
-        self._habit = Habit.DIRECT
+        self._style = BackwardStyle.DIRECT
         self._watch()
         for layout, grad in early:
             if grad is None:

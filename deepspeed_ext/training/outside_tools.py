@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._torch import CLIPPING
-from ..comm.calls import agree_on_call
+from ..comm.agreement import agree_on_call
 from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase

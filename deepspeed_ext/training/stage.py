@@ -11,7 +11,7 @@ from ..comm.group import CommGroup
 from ..gradients.storage import Storage
 from ..optim.masters import Masters
 from ..reduction.layout import ShardLayout
-from ..zero3.params import full_shape, made_whole
+from ..zero3.params import full_shape, gathered
 from .adapter import EngineAdapter
 
 
@@ -49,8 +49,8 @@ class Stage(Storage):
     def is_final(self, param: torch.Tensor) -> bool:
         return getattr(param, "ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile
 
-    def whole_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-        return made_whole(params)
+    def gathered_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+        return gathered(params)
 
     def group_of(self, param: Any) -> CommGroup:
         if hasattr(param, "ds_process_group"):

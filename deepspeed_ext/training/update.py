@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from .._torch import multiply_all
 from ..comm.group import CommGroup
@@ -15,6 +16,7 @@ from ..comm.rank_sync import RankSync
 from ..errors import NonFiniteError
 from ..gradients import phase
 from ..gradients.grad_norm import GradNormResult, NonFinite, measure_norm, trace_nonfinite
+from ..gradients.hooks import check_callable
 from ..gradients.phase import Phase
 from ..gradients.window import Contents, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
@@ -51,6 +53,12 @@ class Updater:
     @property
     def is_updating(self) -> bool:
         return Phase.UPDATING in self._window.phases
+
+    def add_step_hook(self, hook: Callable[[Any], object]) -> RemovableHandle:
+        check_callable(hook)
+        handle = RemovableHandle(self.step_hooks)
+        self.step_hooks[handle.id] = hook
+        return handle
 
     def norm(self) -> GradNormResult:
         """Outside an update it is measured now, so all ranks must ask."""

@@ -29,11 +29,11 @@ from ..gradients.window import Window
 from ..patching import replaced
 from ..reduction.bucket import Bucket
 from ..reduction.reducer import set_bits
-from .calls import Call, Unit
 from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
 from .params import AVAILABLE, is_gathered_by_user
 from .trace import Limits, Trace, Use
+from .units import Call, Unit
 
 
 class Fetcher:
@@ -207,7 +207,7 @@ class Fetcher:
         params = self._frozen.params
         if any(params[i].ds_status is AVAILABLE and not is_gathered_by_user(params[i]) for i in set_bits(written)):
             with contextlib.suppress(RankMismatchError):  # only some ranks have touched a partition, so they read it
-                agreed = self._rank_sync.check(Op(Kind.REFRESH), Vote.GIVES_WAY, written, len(params))
+                agreed = self._rank_sync.check(Op(Kind.REFRESH), Vote.RAISES_ALONE, written, len(params))
                 self.gatherer.refresh([params[i] for i in set_bits(agreed.members)])
 
     def _open_pass(self) -> None:

@@ -20,10 +20,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._torch import PARAMETER_TABLE, inside_autograd, inside_func_transform, next_node_number, node_number, version_of
 from ..gradients.outputs import leaves_of
 from ..patching import Patches
-from .calls import Call, Unit
 from .fetcher import Fetcher
 from .gatherer import is_persistent
 from .params import NOT_AVAILABLE
+from .units import Call, Unit
 
 _version_when_taken_out = WeakIdKeyDictionary()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)

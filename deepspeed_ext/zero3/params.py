@@ -8,7 +8,7 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
 
 from .._torch import after_this_backward, version_of
-from ..comm.calls import agree_on_call
+from ..comm.agreement import agree_on_call
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError
@@ -41,7 +41,7 @@ def is_gathered_by_user(param: Any) -> bool:
 
 
 @contextlib.contextmanager
-def made_whole(params: Sequence[Any]) -> Iterator[None]:
+def gathered(params: Sequence[Any]) -> Iterator[None]:
     """Unlike `GatheredParameters`, this nests, and leaves alone what was whole already."""
     missing = [param for param in params if is_partitioned(param)]
     if missing:
@@ -68,7 +68,7 @@ def full_param(param: torch.Tensor) -> torch.Tensor:
         group, timeout = CommGroup.of(zero.ds_process_group), getattr(param, "zero_call_timeout", None)
         described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
         agree_on_call(RankSync.of(group), timeout, "full_param", lambda: (None, described, None))
-    with made_whole([param]):
+    with gathered([param]):
         whole = param.clone()
     if whole.grad_fn is not None:
         whole.grad_fn.register_prehook(lambda grads: _lend_shape(zero))

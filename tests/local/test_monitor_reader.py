@@ -91,7 +91,7 @@ def test_the_plots_paths_are_the_true_ones(read, tmp_path):
         (line(2, global_norm="n/a"), "\"global_norm\" is 'n/a'"),
         (line(2, noise_scale=[1]), '"noise_scale" is [1]'),
         (line(2, nonfinite="yes"), '"nonfinite" is not a list'),
-        (line(2).replace('"w": 1', '"w": [1, 2]'), "a norm is [1, 2]"),
+        (line(2).replace('"w": 1', '"w": [1, 2]', 1), "a norm is [1, 2]"),
         (line(10**30), '"step" is not a count'),
         ("[" * 10_000 + "]" * 10_000 + "\n", "it is nested too deeply"),
         ('{"version": 2, "step": "new"}\n', "version 2"),

@@ -10,7 +10,6 @@ from ...compat.names import check_instance
 from ...training.adapter import EngineAdapter
 from ...training.stage import Stage
 from .bf16 import Bf16Stage
-from .nvme import NvmeStage
 from .stage0 import FusedStage0, Stage0, UnfusedStage0
 from .stage1_2 import Stage1And2
 from .stage3 import Stage3
@@ -30,6 +29,4 @@ def stage_of(adapter: EngineAdapter) -> Stage:
     if not adapter.is_wrapped:
         return Stage(adapter) if adapter.basic_optimizer is None else Stage0(adapter)
     check_instance(adapter.optimizer)
-    if adapter.zero_stage == 3 and (adapter.optimizer.swap_optimizer or adapter.optimizer.params_in_nvme_and_cpu):
-        return NvmeStage(adapter)
     return STAGE_OF_WRAPPER[type(adapter.optimizer)](adapter)

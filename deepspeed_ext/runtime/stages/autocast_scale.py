@@ -7,37 +7,21 @@ settings. It never scales a tensor, so reading it waits for no device.
 
 from typing import Any
 
-from ...patching import Patches, replaced
 from ...training.adapter import LOWEST_AUTOCAST_SCALE
-from .base import OptimizerMixin
 
 
-class AutocastScale(OptimizerMixin):
-    """Owns the count of updates since the last overflow."""
+class AutocastScale:
+    """Owns the count of updates since the last overflow. A call updates the scale."""
 
-    _good_steps = 0
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._scaler, self._good_steps = optimizer, optimizer.torch_autocast_gradscaler, 0
 
-    def adopt(self, patches: Patches) -> None:
-        super().adopt(patches)
-        if (scaler := self.torch_autocast_gradscaler) is None:
-            return
-        if self._stage.adapter.engine.fp16_enabled():  # which brings a scale of its own
-            patches.set(self, "torch_autocast_gradscaler", None)
-        else:
-            patches.set(self, "custom_loss_scaler", True)
-            patches.set(self, "external_loss_scale", scaler.get_scale())
-
-    def _optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        with replaced(self, torch_autocast_gradscaler=None):
-            super()._optimizer_step(*args, **kwargs)
-
-    def _update_scale(self, has_overflow: bool = False) -> None:
-        if (scaler := self.torch_autocast_gradscaler) is None:
-            return super()._update_scale(has_overflow)
+    def __call__(self, has_overflow: bool) -> None:
+        scaler = self._scaler
         scale, self._good_steps = scaler.get_scale(), 0 if has_overflow else self._good_steps + 1
         if has_overflow:
             scale = max(scale * scaler.get_backoff_factor(), LOWEST_AUTOCAST_SCALE)
         elif self._good_steps % scaler.get_growth_interval() == 0:
             scale *= scaler.get_growth_factor()
         scaler.load_state_dict(scaler.state_dict() | {"scale": scale})
-        self.external_loss_scale = scale
+        self._optimizer.external_loss_scale = scale

@@ -13,10 +13,10 @@ from ...compat.releases import SMALLEST_NORM
 from ...optim.masters import Masters, side_by_side
 from ...patching import with_globals
 from ...reduction.layout import ShardLayout
-from .base import WithoutIdleGroups, WrappedStage
+from .base import ExtendedOptimizer, WrappedStage
 
 
-class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
+class Bf16Optimizer(ExtendedOptimizer, BF16_Optimizer):
     _global_grad_norm: Any
 
     def update_hp_grads(self, clear_lp_grads: bool = False) -> None:
@@ -26,16 +26,16 @@ class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
         """The window clears."""
 
     def destroy(self) -> None:
-        with self._without_idle_groups():
+        with self._stock_view():
             super().destroy()
 
     def _update(self, closure: Any) -> Any:
-        result = self._updater.norm()
+        result = self._links.updater.norm()
         self.overflow = not result.is_finite
         if self.overflow:
             self._global_grad_norm = math.inf
             return self.clear_hp_grads()
-        if self._updater.is_model_parallel:
+        if self._links.updater.is_model_parallel:
             return super()._update(closure)
         # On the host, where a look at it waits for no device.
         norm = torch.tensor(max(result.norm, SMALLEST_NORM), dtype=torch.float32, device="cpu")
@@ -43,7 +43,7 @@ class Bf16Optimizer(WithoutIdleGroups, BF16_Optimizer):
             with_globals(inspect.unwrap(BF16_Optimizer.step), get_global_norm_of_tensors=lambda **_: norm)(
                 self, closure
             )
-        self._global_grad_norm = torch.full((), result.norm, device=self._window.comm.device)
+        self._global_grad_norm = torch.full((), result.norm, device=self._links.window.comm.device)
         return None
 
 

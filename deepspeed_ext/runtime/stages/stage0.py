@@ -1,5 +1,6 @@
 """Stage 0: every rank has whole gradients, in `.grad`."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -10,12 +11,12 @@ from ...comm.group import CommGroup
 from ...compat.names import is_before
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
-from ...optim.masters import Masters, side_by_side
+from ...optim.masters import Masters, Part, side_by_side
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import ShardLayout
 from ...training.adapter import EngineAdapter
 from ...training.stage import Stage
-from .base import OptimizerMixin, WithoutIdleGroups, WrappedStage
+from .base import ExtendedOptimizer, WrappedStage
 
 
 class Stage0(Stage):
@@ -69,6 +70,11 @@ class Stage0(Stage):
             id(param) for param in self._optimized() if param.requires_grad
         }
 
+    def _side_by_side(self, groups: list[list[torch.Tensor]], flats: list[torch.Tensor]) -> Iterator[Part]:
+        alone = CommGroup.of(None)
+        outsiders = [ShardLayout(param, param.shape, alone, param.dtype) for param in self._outsiders]
+        return side_by_side([*self.layouts, *outsiders], groups, flats, alone)
+
     def _optimized(self) -> list[torch.Tensor]:
         groups = getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
         return [param for group in groups for param in group]
@@ -81,7 +87,7 @@ class _NoOverflow:
     has_overflow = check
 
 
-class _SixteenBitOptimizer(OptimizerMixin):
+class _SixteenBitOptimizer(ExtendedOptimizer):
     _norm_of_group: ClassVar[tuple[str, ...]]  # the functions with which the stock `step` measures gradients
 
     def adopt(self, patches: Patches) -> None:
@@ -89,19 +95,19 @@ class _SixteenBitOptimizer(OptimizerMixin):
         self._stage.adapter.engine.torch_autocast_z0_gradscaler = None  # it fails on a wrapper, which has its own scale
 
     def _update(self, closure: Any) -> Any:
-        result = self._updater.norm()
+        result = self._links.updater.norm()
         if not result.is_finite:
             return self._skip_invalid_grad_norm()
-        if self._updater.is_model_parallel or not self._stage.optimizes_exactly(result.layouts):
+        if self._links.updater.is_model_parallel or not self._stage.optimizes_exactly(result.layouts):
             return super()._update(closure)
         # DeepSpeed would find both out again, and wait for the device at each parameter.
         unmeasured = dict.fromkeys(self._norm_of_group, lambda *args, **kwargs: 0.0)
-        stock_step = super(OptimizerMixin, type(self)).step
+        stock_step = super(ExtendedOptimizer, type(self)).step
         with replaced(self, overflow_checker=_NoOverflow(), _shared_grads_norm=lambda group: 0.0):
             return with_globals(stock_step, get_global_norm=lambda norm_list: result.norm, **unmeasured)(self, closure)
 
 
-class FusedStage0Optimizer(_SixteenBitOptimizer, WithoutIdleGroups, FP16_Optimizer):
+class FusedStage0Optimizer(_SixteenBitOptimizer, FP16_Optimizer):
     _norm_of_group = ("get_flattened_grad_norm",)
 
 
@@ -119,7 +125,7 @@ class FusedStage0(Stage0, WrappedStage):
 
     def find_masters(self) -> Masters:
         flats = self.optimizer.fp32_groups_flat
-        return Masters(flats, side_by_side(self.layouts, self.optimizer.fp16_groups, flats, CommGroup.of(None)))
+        return Masters(flats, self._side_by_side(self.optimizer.fp16_groups, flats))
 
 
 class UnfusedStage0(Stage0, WrappedStage):
@@ -127,5 +133,4 @@ class UnfusedStage0(Stage0, WrappedStage):
 
     def find_masters(self) -> Masters:
         flats = [master for group in self.optimizer.fp32_groups for master in group]
-        alone = [[param] for param in self._optimized()]
-        return Masters(flats, side_by_side(self.layouts, alone, flats, CommGroup.of(None)))
+        return Masters(flats, self._side_by_side([[param] for param in self._optimized()], flats))

@@ -12,7 +12,6 @@ from ...optim.masters import Masters, Part
 from ...patching import Patches, replaced, with_globals
 from ...reduction.layout import Placement, ShardLayout
 from ...training.adapter import EngineAdapter
-from .base import WithoutIdleGroups
 from .partitioned import PartitionedOptimizer, PartitionedStage
 
 
@@ -34,11 +33,11 @@ class _OffloadedFragments(list[torch.Tensor]):
         return super().__getitem__(index)
 
 
-class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZeroOptimizer):
+class Stage1And2Optimizer(PartitionedOptimizer, DeepSpeedZeroOptimizer):
     _update = with_globals(DeepSpeedZeroOptimizer.step, all_gather_dp_groups=_gather_updated_weights)
 
     def _link_all_hp_params(self) -> None:
-        """In the buffer's order, or under round robin `safe_get_full_fp32_param` gives another parameter's elements."""
+        """Links in the buffer's order. Under round robin, DeepSpeed links to other parameters' elements."""
         with replaced(self, bit16_groups=self.round_robin_bit16_groups):
             super()._link_all_hp_params()
 
@@ -47,19 +46,19 @@ class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZero
         patches.set(self, "check_grad_overflow", True)  # the answer is known anyway
         patches.set(self, "use_grad_accum_attribute", False)
         if self.round_robin_gradients:
-            with self._without_idle_groups():
+            with self._stock_view():
                 self._link_all_hp_params()
                 patches.set(self, "_param_slice_mappings", self._create_param_mapping())  # for ds_to_universal
 
     def destroy(self) -> None:
-        with self._without_idle_groups():
+        with self._stock_view():
             super().destroy()
 
     def guard_offloaded_gradients(self) -> None:
         for group, fragments in self.offload_gradient_dict.items():  # loading a checkpoint makes them anew
             if not isinstance(fragments, _OffloadedFragments):
                 self.offload_gradient_dict[group] = _OffloadedFragments(
-                    fragments, self._window.reducer.reduced.hand_out
+                    fragments, self._links.window.reducer.reduced.hand_out
                 )
 
     def scaled_global_norm(self, norm_type: int = 2) -> torch.Tensor:
@@ -67,8 +66,22 @@ class Stage1And2Optimizer(PartitionedOptimizer, WithoutIdleGroups, DeepSpeedZero
         return super().scaled_global_norm(norm_type) if norm is None else norm
 
     def unscale_and_clip_grads(self, grad_groups_flat: list[torch.Tensor], total_norm: Any) -> None:
-        if not self._needs_no_scaling():
-            super().unscale_and_clip_grads(grad_groups_flat, total_norm)
+        if self._needs_no_scaling():
+            return
+        if self.layout:  # the factor is read off a gradient of 1
+            self.layout.update.grad_factor = factor = torch.ones((), device=self.layout.whole.device)
+            grad_groups_flat = [factor]
+        super().unscale_and_clip_grads(grad_groups_flat, total_norm)
+
+    def _unclipped_grads(self) -> list[torch.Tensor] | None:
+        groups = range(len(self.bit16_groups))
+        return None if self.cpu_offload else [self.averaged_gradients[group].flat_partition for group in groups]
+
+    def _get_preflattened_grad_partition(self, group_idx: int) -> torch.Tensor:
+        if not self.layout:
+            return super()._get_preflattened_grad_partition(group_idx)
+        weights = self.single_partition_of_fp32_groups[group_idx]
+        return weights.new_zeros(()).expand(weights.shape)  # DeepSpeed would copy the real one to fp32
 
 
 class Stage1And2(PartitionedStage):

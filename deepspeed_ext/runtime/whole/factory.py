@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 
-def build(make: Callable[[Any], Any], parameters: Any, model: Any, wants_whole: Callable[[Any], bool]) -> Any:
+def build(make: Callable[[Any], Any], model: Any, wants_whole: Callable[[Any], bool], parameters: Any) -> Any:
     """One for the flat layout is built as DeepSpeed builds it, so that its groups stay as they have always been."""
     partitioned = [param for param in model.parameters() if param.shape != getattr(param, "ds_shape", param.shape)]
     if not partitioned:

@@ -11,24 +11,24 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..gradients.outputs import leaves_of
 
 
-class Tether:
-    """The way from a model's hooks, and from its graphs, to the engine.
+class EngineRef:
+    """A reference from a model's hooks, and from its graphs, to the engine.
 
-    Once the program has called the engine it evidently holds it, and `del engine` should end it, so the tether lets go.
+    Once the program has called the engine it evidently holds it, and `del engine` should end it, so this turns weak.
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self._engine = weakref.ref(engine)
         self._holders = {"until the first call": engine}
 
-    def let_go(self) -> None:
+    def weaken(self) -> None:
         self._holders.pop("until the first call", None)
 
     def hold_for_good(self) -> None:
         self._holders["for good"] = self._engine()
 
     def break_cycles(self) -> None:
-        """Or the engine would last until the garbage collector comes by, or as long as its optimizer."""
+        """Weakens DeepSpeed's own references to the engine, some of which exist only in closures that it has made."""
         engine: Any = self._engine()
         functions = [value for value in vars(engine).values() if isinstance(value, types.FunctionType)]
         for cell in (cell for function in functions for cell in function.__closure__ or ()):
@@ -45,8 +45,8 @@ class Tether:
 
         return call
 
-    def loosen_graph(self, outputs: Any) -> None:
-        """DeepSpeed's hooks on the outputs would keep the engine for as long as the program keeps its last loss."""
+    def weaken_graph(self, outputs: Any) -> None:
+        """Weakens DeepSpeed's hooks on the outputs, which would keep the engine as long as the last loss."""
         for leaf in leaves_of(outputs):
             for hooks in getattr(leaf, "_backward_hook_managers", ()) if isinstance(leaf, torch.Tensor) else ():
                 if getattr(hooks.preprocess_per_tensor_fn, "__self__", None) is self._engine():
