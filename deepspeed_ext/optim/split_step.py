@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from .nested import is_helper
 from .tree import OptimizerTree
 
 Address = tuple[str, Any]  # the path of a dict in the optimizer, and a key
 _LARGEST_TENSOR = 64  # a larger one is no counter
+_HELPER_DEPTH = 2  # a scheduler, and those that it chains
 
 
 class _Value(NamedTuple):
@@ -84,14 +86,26 @@ def places_in(tree: OptimizerTree) -> dict[str, dict[Any, Any]]:
         for key, value in table.items()
         if isinstance(key, str) and isinstance(value, dict)
     }
-    return {path: vars(member) for path, member in tree.members.items()} | tree.groups() | tables | inner
+    attributes = {path: vars(member) for path, member in tree.members.items()}
+    helpers = dict(each for path, member in tree.members.items() for each in _helpers_of(member, path, _HELPER_DEPTH))
+    return attributes | helpers | tree.groups() | tables | inner
+
+
+def _helpers_of(owner: Any, path: str, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The attributes of the objects that an optimizer holds, such as a scheduler that its step advances."""
+    for name, value in vars(owner).items() if depth else ():
+        items = {f"{name}.{n}": item for n, item in enumerate(value[:8])} if type(value) in (list, tuple) else {}
+        for place, item in (items or {name: value}).items():
+            if is_helper(item) and not isinstance(item, dict | list):
+                yield f"{path}{place}", vars(item)
+                yield from _helpers_of(item, f"{path}{place}.", depth - 1)
 
 
 def _is_small(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() <= _LARGEST_TENSOR and not value.requires_grad
-    if isinstance(value, tuple):
-        return all(isinstance(item, int | float | None) for item in value)
+    if isinstance(value, tuple) or (type(value) is list and value):  # a list only if it is replaced, as `_last_lr` is
+        return len(value) <= _LARGEST_TENSOR and all(isinstance(item, int | float | None) for item in value)
     return isinstance(value, int | float | str | numpy.number | None)
 
 

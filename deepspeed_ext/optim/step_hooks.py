@@ -11,11 +11,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 _FOR_ALL = (register_optimizer_step_pre_hook, register_optimizer_step_post_hook)
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    """Of the program's. Our own may run any number of times."""
-    own = (optimizer.register_step_pre_hook, optimizer.register_step_post_hook) if _takes_hooks(optimizer) else ()
-    hooks = (hook for register in (*own, *_FOR_ALL) for hook in _table_of(register).values())
-    return any(not str(getattr(hook, "__module__", "")).startswith("deepspeed_ext.") for hook in hooks)
+def step_hooks_of(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """The program's hooks before and after the step, in torch's order. Our own may run any number of times."""
+    before, after = (list(_table_of(register).values()) for register in _FOR_ALL)
+    if _takes_hooks(optimizer):
+        before += _table_of(optimizer.register_step_pre_hook).values()
+        after[:0] = _table_of(optimizer.register_step_post_hook).values()
+    return list(filter(_is_the_programs, before)), list(filter(_is_the_programs, after))
+
+
+def _is_the_programs(hook: Any) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("deepspeed_ext.")
 
 
 def run_step_hooks(optimizer: Any) -> None:

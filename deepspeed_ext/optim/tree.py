@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .nested import rebuilt
-from .step_hooks import has_step_hooks, is_hook_table
+from .step_hooks import is_hook_table, step_hooks_of
 
 Group = dict[str, Any]
 _BY_ID = "[id]"  # ends the path of a table whose keys are the ids of parameters
@@ -91,7 +91,7 @@ class OptimizerTree:
         return {key: value for key, value in tags.items() if not key.startswith(self._foreign_tags)}
 
     def has_step_hooks(self) -> bool:
-        return any(has_step_hooks(member) for member in self.members.values())
+        return any(any(step_hooks_of(member)) for member in self.members.values())
 
     def replace_params(self, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> None:
         """Wherever the optimizer refers to them, even by id. Parameters with no stand-in leave their groups."""

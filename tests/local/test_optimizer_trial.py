@@ -160,3 +160,53 @@ def test_the_trial_leaves_no_trace():
         assert everything() == before and not called and all(param.grad is None for param in params)
         torch.optim.SGD(params).step()
     assert called == ["global hook"]
+
+
+def large_parameters(side):
+    return [nn.Parameter(torch.empty(shape, device="meta")) for shape in [(8, 8), (9, 8), (side, side), (side,)]]
+
+
+@pytest.mark.parametrize(
+    ("rule", "side", "needs"),
+    [
+        (lambda self, p: p.grad / (p.grad.norm(dim=0) if min(p.shape) >= 256 else 1), 300, Needs.PARAMETERS),
+        (lambda self, p: p.grad / (p.grad.norm(dim=0) if min(p.shape) >= 256 else 1), 200, Needs.ELEMENTS),
+        (lambda self, p: p.grad * (0.5 if p.ndim == 2 and p.numel() > 10**6 else 1.0), 1100, Needs.PARAMETERS),
+        (lambda self, p: p.grad / (p.grad.norm(dim=0) if min(p.shape) > 9000 else 1), 10_000, Needs.PARAMETERS),
+        (lambda self, p: p.grad / (p.grad.norm(dim=0) if p.shape[1:] > (9000,) else 1), 10_000, Needs.UNKNOWN),
+        (lambda self, p: p.grad.sign(), 100_000, Needs.ELEMENTS),
+    ],
+)
+def test_the_models_own_shapes_decide(rule, side, needs):
+    assert verdict(Rule(rule, large_parameters(side))).needs is needs
+
+
+def test_what_flat_slices_would_lack():
+    collection = optimizers.collection()
+    assert verdict(collection.SPAM(parameters(), density=0.3)).needs is not Needs.ELEMENTS
+    assert verdict(collection.Lookahead(torch.optim.AdamW(parameters()))).needs is Needs.PARAMETERS
+    params = parameters()
+    params[-1].lr_scale = 0.1
+    assert verdict(Rule(lambda self, p: p.grad * getattr(p, "lr_scale", 1), params)).needs is Needs.PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("change", "needs"),
+    [
+        (lambda params, real: None, Needs.ELEMENTS),
+        (lambda params, real: [p.grad.clamp_(-1, 1) for p in params], Needs.ELEMENTS),
+        (lambda params, real: [p.grad.sub_(p.grad.mean(1, True)) for p in params if p.ndim > 1], Needs.PARAMETERS),
+        (lambda params, real: nn.utils.clip_grad_norm_(params, 0.1), Needs.EVERYTHING),
+        (lambda params, real: real.weight.data.zero_(), Needs.UNKNOWN),
+    ],
+    ids=["looks", "clamps", "centres", "clips", "writes to the model"],
+)
+def test_step_hooks_are_tried_too(change, needs):
+    model, calls = nn.Linear(3, 3), []
+    optimizer = torch.optim.SGD([*parameters(), *model.parameters()], lr=0.1)
+
+    def hook(optimizer, *unused):
+        calls.append(change(optimizer.param_groups[0]["params"], model))
+
+    optimizer.register_step_pre_hook(hook)
+    assert verdict(optimizer).needs is needs and not calls and model.weight.all()
