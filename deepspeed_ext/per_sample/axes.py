@@ -1,7 +1,7 @@
 """Where each operation puts the samples of an operand.
 
 A rule takes the call, an operand with its rows, and an output. It returns the output's dimension that holds those
-samples, or else `Scattered` or `Mixed`. One that no rule knows scatters, which at worst is an error too many.
+samples, or else `Scattered` or `Mixed`. An operation that is not listed here mixes the samples.
 """
 
 import functools
@@ -18,7 +18,13 @@ Place: TypeAlias = int | Rows | type[Scattered] | type[Mixed]
 Rule: TypeAlias = Callable[[Call, torch.Tensor, Rows, torch.Tensor], Place]
 
 RECURRENT = frozenset("lstm gru rnn_tanh rnn_relu".split())
-_REORDERING = frozenset("sort argsort topk slice_scatter select_scatter split_with_sizes_copy".split())
+# These work along their `dim` argument, and treat each index of the other dimensions separately.
+_ALONG = frozenset(
+    """sum nansum mean prod amax amin aminmax max min argmax argmin all any std var std_mean var_mean median nanmedian
+    mode kthvalue norm linalg_vector_norm logsumexp count_nonzero softmax log_softmax safe_softmax cumsum cumprod cummax
+    cummin logcumsumexp sort argsort topk glu flip roll fft_r2c fft_c2r fft_c2c linalg_cross slice_scatter
+    split_with_sizes_copy unsafe_split unsafe_chunk""".split()
+)
 
 
 def pointwise(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
@@ -93,7 +99,7 @@ def _pad(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) ->
 
 
 def _index(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
-    source, indices = call.args[0], _by_dimension(call.args[1])
+    source, indices = call.args[0], by_dimension(call.args[1])
     indexed = [dim for dim, index in enumerate(indices) if index is not None]
     start = indexed[0] if indexed[-1] - indexed[0] + 1 == len(indexed) else 0
     block = output.ndim - source.ndim + len(indexed)  # the dimensions that the indices broadcast to
@@ -112,13 +118,13 @@ def _index_put(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tens
     """The target says where the samples are. Rows that are put elsewhere than they were end that."""
     if operand is call.args[0]:
         return rows.dim
-    first = _by_dimension(call.args[1])[0]
+    first = by_dimension(call.args[1])[0]
     if operand is call.args[2] and first is not None and not _keeps_order(first, output.shape[0]):
         return Scattered if first.dtype == torch.bool else Mixed
     return Scattered
 
 
-def _by_dimension(indices: list[Any]) -> list[Any]:
+def by_dimension(indices: list[Any]) -> list[Any]:
     return [i for i in indices for _ in range(i.ndim if i is not None and i.dtype == torch.bool else 1)]
 
 
@@ -168,7 +174,7 @@ def _along(position: int, name: str, default: Any) -> Rule:
         given = call.argument(position, name, call.kwargs.get("axis", default))
         dims = {dim % operand.ndim for dim in ([given] if isinstance(given, int) else given or range(operand.ndim))}
         if rows.dim in dims:
-            return Scattered if call.name in _REORDERING else Mixed
+            return Mixed
         if output.ndim == operand.ndim:
             return rows.dim
         return rows.dim - sum(dim < rows.dim for dim in dims) if output.ndim == operand.ndim - len(dims) else Scattered
@@ -177,12 +183,21 @@ def _along(position: int, name: str, default: Any) -> Rule:
 
 
 def _unknown(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
-    return Scattered if output.ndim else Mixed
+    return Mixed
 
 
 def _custom(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
     """Another library's kernel, such as flash attention, is taken to keep its first dimension."""
-    return Scattered if rows.dim else 0
+    return Mixed if rows.dim else 0
+
+
+def _first_operand(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
+    return 0 if operand is call.args[0] and not rows.dim else Mixed
+
+
+def _last_operand(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
+    """For a search of each value in a table that all share."""
+    return rows.dim if operand is call.args[call.name == "searchsorted"] else Mixed
 
 
 def _named(rule: Rule, names: str) -> dict[str, Rule]:
@@ -219,6 +234,12 @@ _OPERATORS: dict[str, Rule] = {
     **_named(_leading(3), "im2col pixel_shuffle pixel_unshuffle channel_shuffle"),
     **_named(_leading(2), "col2im"),
     "convolution": _layer(lambda call: call.args[0].ndim - 1),
+    **_named(_leading(2), "linalg_inv_ex linalg_cholesky_ex linalg_det linalg_slogdet linalg_eigh linalg_svd"),
+    **_named(_leading(2), "linalg_qr linalg_solve_ex linalg_solve_triangular linalg_matrix_exp cdist_forward"),
+    **_named(_leading(1), "native_layer_norm diag_embed"),
+    **_named(_last_operand, "bucketize searchsorted"),
+    **_named(_first_operand, "grouped_mm affine_grid_generator"),
+    **_named(_reshape, "unsafe_view"),
     "embedding": _embedding,
     "cat": _cat,
     "stack": _stack,
@@ -238,11 +259,11 @@ def rule_for_operator(operator: Any, name: str) -> Rule:
         return pointwise
     if name.startswith("scaled_dot_product"):  # the fused kernels, which older torch shows in place of the function
         return _attention
-    if "_pad" in name and name.endswith("d"):
+    if "_pad" in name and name.endswith("d") and "packed" not in name:
         return _pad
     if "pool" in name or "upsample" in name:
         return _leading(3 if "3d" in name else 1 if "1d" in name else 2)
     for position, argument in enumerate(operator_arguments(operator)):
-        if argument.name in ("dim", "dims"):
+        if argument.name in ("dim", "dims") and name in _ALONG:
             return _along(position, argument.name, argument.default_value)
     return _unknown

@@ -61,7 +61,7 @@ class Backward:
             node, number, is_tapped = stack.pop()
             if type(node) is AccumulateGrad:
                 if (weight := self._weights.get(id(node.variable))) is not None:
-                    self._blame(weight.key, problems.UNSEEN)
+                    self.blame(weight.key, problems.UNSEEN)
                 continue
             notes, tap = node.metadata, None
             if notes:
@@ -70,7 +70,7 @@ class Backward:
                     self._hooks.append(node.register_prehook(functools.partial(self._on_mixing, place)))
                 tap = notes.get((self._owner, number))
             if tap is not None and tap.layout is None and not is_tapped:
-                self._blame(tap, problems.NO_ROW)
+                self.blame(tap, problems.NO_ROW)
             if (tap or node) in seen:
                 continue
             seen.add(tap or node)
@@ -99,7 +99,7 @@ class Backward:
         """Autograd has given the weight a gradient, which must come from a graph that was walked."""
         self._arrivals[name] -= 1
         if self._arrivals[name] < 0:
-            self._blame(name, problems.UNSEEN)
+            self.blame(name, problems.UNSEEN)
 
     def finish(self) -> None:
         with torch.no_grad():
@@ -129,7 +129,7 @@ class Backward:
     def _check_handed_on(self, source: Source, number: int, returned: Any, given: Any) -> None:
         grad = given[number]
         if grad is not None and not any(out is not None and out.is_set_to(grad) for out in returned):
-            self._blame(source.key, problems.UNSEEN)
+            self.blame(source.key, problems.UNSEEN)
 
     def _on_mixing(self, place: str, grads: Any) -> None:
         self._mixing = problems.mixing(place)
@@ -157,6 +157,8 @@ class Backward:
             trouble = problems.not_rows(tap.layout, tap.name)
             if tap.name in ("add", "sub") and not grad.ndim:  # a regulariser, which flows through no sample
                 blamed = [source for source in blamed if not source.is_pure]
+        if grad.is_complex():
+            trouble = problems.COMPLEX
         if trouble is None:
             try:
                 for batch, of_batch in shares.items():
@@ -166,13 +168,13 @@ class Backward:
             except NotAvailable as reason:
                 trouble = problems.not_repeatable(tap.name, str(reason))
         for source in blamed if trouble is not None else ():
-            self._blame(source.key, trouble or "")
+            self.blame(source.key, trouble or "")
 
     def _measure(self, name: str) -> None:
         against = self._against and self._against(name)  # whatever else happens: other ranks may be gathering it
         shares = self._shares.pop(name, {})
         if shares and name in self._measured:
-            self._blame(name, problems.UNCOUNTED)
+            self.blame(name, problems.UNCOUNTED)
         if not shares or name in self.problems:
             return
         self._measured.add(name)
@@ -184,7 +186,7 @@ class Backward:
             self.passes[batch] = Pass(batch.number, batch.size, self._scale)
         return self.passes[batch]
 
-    def _blame(self, key: str | Tap, problem: str) -> None:
+    def blame(self, key: str | Tap, problem: str) -> None:
         if isinstance(key, str):
             self.problems.setdefault(key, problem)
         else:

@@ -17,7 +17,7 @@ from .backward import Backward
 from .calls import Call, describe, tensors_in
 from .inputs import row_inputs
 from .results import Findings
-from .rows import Batch, Owner, Rows, mark_input
+from .rows import Batch, Mixed, Owner, Rows, mark, mark_input
 from .tapping import Tapper
 from .taps import MIXES, Edge, Source, anchor_of
 from .tracking import Tracker
@@ -28,6 +28,7 @@ _INERT = frozenset(
     "is_leaf requires_grad grad grad_fn data set len bool item tolist element_size data_ptr untyped_storage "
     "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base".split()
 )
+_WATCHED = frozenset(["data_ptr", "register_hook"])
 _describe = functools.lru_cache(4096)(describe)
 _slots: set[int] = set()  # of the captures that are open
 _eager = contextlib.ExitStack()
@@ -56,6 +57,7 @@ class Capture(TorchFunctionMode):
         self._batches: list[Batch] = []
         self._forwards: list[Batch | None] = []  # the model's calls under way
         self._backward: Backward | None = None
+        self._pointed_to: list[torch.Tensor] = []  # by the kernel that is being launched
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -80,9 +82,12 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, in_place = _describe(func)
+        if name in _WATCHED and not self._is_paused():
+            args = self._watch(name, *args)
         if name in _INERT or self._is_paused():
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
+        self._pointed_to.clear()
         if name == "backward":
             return self._run_backward(Call(name, func, args, kwargs, False))
         if name == "multi_head_attention_forward" and hasattr(torch.overrides, "redispatch_function"):
@@ -94,11 +99,50 @@ class Capture(TorchFunctionMode):
             result = self._tracker.run(call, operands)
         elif torch.is_grad_enabled():
             result = self._tapper.run(call, operands)
+            if name not in ("mul", "div", "truediv", "add", "sub"):  # a loss may well have a learned scale
+                self._tracker.mixing += [each for each in operands if isinstance(self._tracker.layout(each), Mixed)]
         else:
             result = self._run_hidden(call, operands)
+        if name in ("empty", "new_empty", "empty_strided") and self._tracker.in_model:
+            vars(result.untyped_storage())["is_blank"] = True
         if self._tracker.mixing:
             self._note_mixing(call, operands, result)
         return result
+
+    def _watch(self, name: str, tensor: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+        """Returns the arguments for the call."""
+        if name == "data_ptr":
+            self._note_pointer(tensor)
+        elif rest and not tensor.is_leaf and (source := self._tapper.source_of(tensor)):
+            return tensor, self._watching(rest[0], source)
+        return tensor, *rest
+
+    def _note_pointer(self, tensor: torch.Tensor) -> None:
+        """A kernel such as Triton's fills new tensors through pointers. It is taken to keep the leading dimensions."""
+        if not self._tracker.in_model or tensor.layout != torch.strided:
+            return
+        self._pointed_to = [*self._pointed_to[-31:], tensor]
+        rows = [(each, layout) for each in self._pointed_to if isinstance(layout := self._tracker.layout(each), Rows)]
+        for blank in self._pointed_to:
+            for each, layout in rows if vars(blank.untyped_storage()).get("is_blank") else ():
+                if (
+                    self._tracker.layout(blank) is None
+                    and blank.shape[: layout.dim + 1] == each.shape[: layout.dim + 1]
+                ):
+                    mark(blank, layout)
+
+    def _watching(self, hook: Callable[..., Any], source: Source) -> Callable[..., Any]:
+        """Wraps a hook on a weight's gradient. What it changes in the sum cannot be told for each sample."""
+
+        def watched(grad: torch.Tensor | None) -> Any:
+            version, result = None if grad is None else _torch.version_of(grad), hook(grad)
+            if self._backward is not None and grad is not None:
+                is_same = result is None or result is grad or torch.equal(result, grad)
+                if not is_same or version != _torch.version_of(grad):
+                    self._backward.blame(source.key, problems.HOOKED)
+            return result
+
+        return watched
 
     def _run_hidden(self, call: Call, operands: list[torch.Tensor]) -> Any:
         """Under no_grad, which may be the inside of an autograd function."""
@@ -125,7 +169,7 @@ class Capture(TorchFunctionMode):
         if not torch.is_grad_enabled():
             return self._note_hidden_part([])
         if any(tensor.requires_grad for tensor in mixing):
-            for output in call.outputs(result):
+            for output in map(_torch.unwrapped, call.outputs(result)):
                 if output.grad_fn is not None:
                     (node, _), _ = anchor_of(output, True)
                     node.metadata[self._tracker.owner, MIXES] = _running_module(self._findings.model)
@@ -180,6 +224,12 @@ class Capture(TorchFunctionMode):
             undo.callback(setattr, self, "_backward", None)
             undo.callback(setattr, self._tracker, "in_model", self._tracker.in_model)
             self._backward, self._tracker.in_model = backward, True
+            undo.callback(setattr, self._tracker.owner, "recomputed", None)
+            for param in self._findings.selected.values():
+                for key, hook in list((hooks := _torch.gradient_hooks(param)).items()):
+                    if id(param) in self._weights and not getattr(hook, "is_the_engines", False):
+                        hooks[key] = self._watching(hook, self._weights[id(param)])
+                        undo.callback(_put_back, hooks, key, hook)
             backward.survey(roots, self._batches)
             result = call.run()
             backward.finish()
@@ -190,7 +240,14 @@ class Capture(TorchFunctionMode):
 
     def _watch_recomputation(self, node: Any) -> list[Any]:
         """Modes are off in backward. Autograd restores that after each node, also after one that raises."""
-        return [node.register_prehook(lambda grads: _torch.push_function_mode(self))]
+        owner, number = self._tracker.owner, _torch.node_number(node)
+        batch = owner.recomputed or next((batch for batch in self._batches if number in batch.nodes), None)
+
+        def enter(grads: Any) -> None:
+            owner.recomputed = batch
+            _torch.push_function_mode(self)
+
+        return [node.register_prehook(enter)]
 
     def _on_arrival(self, name: str, param: torch.Tensor) -> None:
         if self._backward is not None:
@@ -211,6 +268,11 @@ def _holding(slot: int) -> Iterator[None]:
         _slots.remove(slot)
         if not _slots:
             _eager.close()
+
+
+def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
+    if key in hooks:  # or it has removed itself
+        hooks[key] = hook
 
 
 def _edges(roots: Any) -> list[Edge]:

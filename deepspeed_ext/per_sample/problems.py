@@ -11,6 +11,8 @@ NO_ROW = (
     "tensors whose first dimension is the samples. If a tensor that the batch shares enters a reentrant checkpoint, "
     "use use_reentrant=False."
 )
+HOOKED = "a hook changes its gradient, and sees only the sum over the samples."
+COMPLEX = "it is used in complex arithmetic."
 UNCOUNTED = "a reentrant checkpoint used it where forward had not, or is from a forward pass before the block."
 
 

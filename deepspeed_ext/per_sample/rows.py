@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+SHARED, MIXED = -1, -2  # in place of a sample's number
 _MOST_INPUTS = 16  # of one storage: batches are often slices of a whole data set
 
 
@@ -19,6 +20,7 @@ class Owner:
 
     def __init__(self, slot: int) -> None:
         self.key, self.input_key = f"sample_rows_{slot}", f"input_rows_{slot}"
+        self.recomputed: Batch | None = None  # the one whose checkpoint backward has reached
 
 
 @dataclass(eq=False)
@@ -56,8 +58,12 @@ class Rows(NamedTuple):
 
     def only(self, tensor: torch.Tensor, sample: int) -> torch.Tensor:
         """With zeros for the other samples."""
-        owners = torch.arange(tensor.shape[self.dim], device=tensor.device) // self.run % self.batch.size
-        return tensor.where((owners == sample).view(-1, *[1] * (tensor.ndim - self.dim - 1)), 0)
+        return tensor.where(self.owners(tensor.shape, tensor.device) == sample, 0)
+
+    def owners(self, shape: torch.Size, device: torch.device) -> torch.Tensor:
+        """Each element's sample, in a tensor that broadcasts to `shape`."""
+        owners = torch.arange(shape[self.dim], device=device) // self.run % self.batch.size
+        return owners.view([len(owners) if dim == self.dim else 1 for dim in range(len(shape))])
 
     def reshaped(self, shape: torch.Size, new_shape: torch.Size) -> "Rows | None":
         stride = shape[self.dim + 1 :].numel() * self.run
@@ -70,7 +76,7 @@ class Scattered(NamedTuple):
     """Picked from the samples or reordered, as tokens that are routed to an expert are."""
 
     batch: Batch
-    is_picked: bool = False  # by an index, and nothing can have put it back since
+    mark: "_Strided | _Table | None" = None  # which tells each element's sample. Outside the model there is none.
 
 
 class Mixed(NamedTuple):
@@ -88,6 +94,14 @@ class _Strided(NamedTuple):
     stride: int
 
 
+class _Table(NamedTuple):
+    """Byte `b` belongs to `owners[b // stride]`."""
+
+    batch: Batch
+    stride: int
+    owners: torch.Tensor
+
+
 def layout_of(tensor: torch.Tensor, owner: Owner, with_inputs: bool) -> Layout | None:
     """Inputs count only inside the model: outside, they may as well be the next pass's."""
     try:
@@ -96,34 +110,89 @@ def layout_of(tensor: torch.Tensor, owner: Owner, with_inputs: bool) -> Layout |
         return None
     if not marks:
         return None
-    unmatched = None
-    for mark in marks.get(owner.input_key, ()) if with_inputs else ():
+    unmatched: Scattered | None = None
+    inputs = marks.get(owner.input_key, ()) if with_inputs else ()
+    if owner.recomputed is not None:  # several forward passes may have had this input
+        inputs = sorted(inputs, key=lambda mark: mark.batch is not owner.recomputed)
+    for mark in inputs:
         if mark.batch.owner is owner:
             offset = tensor.storage_offset() * tensor.itemsize - mark.origin
             layout = _read(mark, tensor)
-            if 0 <= offset < mark.stride * mark.batch.size and type(layout) is Rows:
+            is_inside = 0 <= offset < mark.stride * mark.batch.size
+            if is_inside and type(layout) is Rows:
                 return layout
-            unmatched = Scattered(mark.batch)
+            unmatched = (
+                unmatched if unmatched and unmatched.mark else Scattered(mark.batch, mark if is_inside else None)
+            )
     mark = marks.get(owner.key)
     if mark is None or mark.batch.owner is not owner:
         return unmatched
+    if type(mark) is _Table:
+        return Scattered(mark.batch, mark)
     return _read(mark, tensor) if type(mark) is _Strided else mark
 
 
-def mark(tensor: torch.Tensor, layout: Layout, in_place: bool = False) -> None:
+def mark(tensor: torch.Tensor, layout: Layout, in_place: bool = False) -> bool:
+    """Returns whether the tensor has a storage that can be marked."""
     try:
         marks = tensor.untyped_storage().__dict__
     except RuntimeError:
-        return
+        return False
     new: Any = layout
     key = layout.batch.owner.key
     if type(layout) is Rows:
         new = _Strided(layout.batch, 0, tensor.stride(layout.dim) * layout.run * tensor.itemsize)
-        if in_place and _read(new, tensor) != layout:  # a slice that is out of step with the rest
-            new = Scattered(layout.batch)
-    elif in_place and type(layout) is Scattered and key in marks and marks[key].batch is layout.batch:
-        return  # as when experts' results are put back where their tokens came from
+        if in_place and layout.batch.size > 1:
+            old = marks.get(key, new)
+            is_part = old.batch is layout.batch and old != new and tensor.nbytes < tensor.untyped_storage().nbytes()
+            if is_part or _read(new, tensor) != layout:  # a slice that is out of step with the rest
+                return mark_elements(tensor, layout.owners(tensor.shape, tensor.device), layout.batch)
     marks[key] = new
+    return True
+
+
+def mark_elements(tensor: torch.Tensor, owners: torch.Tensor, batch: Batch) -> bool:
+    """Like `mark`, with each element's sample. The rest of the storage keeps what it had."""
+    if tensor.layout != torch.strided:
+        return False
+    storage, key = tensor.untyped_storage(), batch.owner.key
+    if tensor.is_contiguous() and tensor.nbytes == storage.nbytes():
+        dims = max((dim + 1 for dim, length in enumerate(owners.shape) if length != 1), default=0)
+        table = owners.reshape(owners.shape[:dims]).expand(tensor.shape[:dims]).flatten()
+        new = _Table(batch, max(tensor.shape[dims:].numel(), 1) * tensor.itemsize, table)
+    else:
+        whole = tensor.detach().as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
+        old = layout_of(whole, batch.owner, with_inputs=False)
+        table = (owners_of(whole, old) if old else owners.new_full((), SHARED)).expand(whole.shape).clone()
+        table.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(owners)
+        new = _Table(batch, tensor.itemsize, table)
+    storage.__dict__[key] = new
+    return True
+
+
+def owners_of(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Each element's sample, in a tensor that broadcasts to this one's shape."""
+    if isinstance(layout, Rows):
+        return layout.owners(tensor.shape, tensor.device)
+    source = layout.mark if isinstance(layout, Scattered) else None
+    if source is None or not tensor.numel():
+        return torch.full([1] * tensor.ndim, SHARED if source else MIXED, device=tensor.device)
+    steps = {dim: tensor.stride(dim) * tensor.itemsize for dim in range(tensor.ndim) if tensor.shape[dim] > 1}
+    offset = int(tensor.storage_offset()) * tensor.itemsize - (source.origin if isinstance(source, _Strided) else 0)
+    reach = offset % source.stride + sum((tensor.shape[d] - 1) * s for d, s in steps.items() if s % source.stride)
+    places = torch.full([1] * tensor.ndim, offset, device=tensor.device)
+    for dim, step in steps.items():
+        if step and (reach >= source.stride or step % source.stride == 0):  # else it stays with one sample
+            along = torch.arange(tensor.shape[dim], device=tensor.device) * step
+            places = places + along.view(-1, *[1] * (tensor.ndim - dim - 1))
+    cells = places // source.stride
+    return cells % source.batch.size if isinstance(source, _Strided) else source.owners[cells]
+
+
+def join(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """The owners of what is computed from both, element by element."""
+    either = torch.where(first == SHARED, second, first)
+    return torch.where((second == SHARED) | (second == either), either, MIXED)
 
 
 def mark_input(tensor: torch.Tensor, batch: Batch) -> bool:
@@ -144,7 +213,7 @@ def _read(mark: _Strided, tensor: torch.Tensor) -> Layout:
         return Rows(batch, 0, 1) if tensor.ndim else Mixed(batch)
     offset = tensor.storage_offset() * itemsize - mark.origin
     place = _locate(tensor.shape, tensor.stride(), itemsize, offset, mark.stride, batch.size)
-    return Rows(batch, *place) if place else Scattered(batch)
+    return Rows(batch, *place) if place else Scattered(batch, mark)
 
 
 @functools.lru_cache(4096)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .._torch import base_of, builtin_linear, shares_storage
+from .._torch import base_of, builtin_linear, shares_storage, version_of
 from .calls import Call
 from .layers import NEED_NO_VALUES, RULES
 from .layers.general import Conditions
@@ -20,7 +20,7 @@ from .tracking import Tracker
 class Tapper:
     def __init__(self, weights: dict[int, Source], tracker: Tracker) -> None:
         self.weights, self._tracker = weights, tracker
-        self._shared: dict[int, tuple[weakref.ref[torch.Tensor], Source, bool]] = {}  # the last: is only an alias of it
+        self._shared: dict[int, tuple[weakref.ref[torch.Tensor], Source, bool, int]] = {}  # is only an alias; version
 
     def is_source(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self.weights or id(tensor) in self._shared
@@ -30,7 +30,9 @@ class Tapper:
             return None
         if (entry := self._shared.get(id(tensor))) is None:
             return self.weights.get(id(tensor))
-        _, source, is_alias = entry
+        _, source, is_alias, version = entry
+        if version != version_of(tensor):  # changed through a view, which the audit will find
+            return None
         return self._see_through(tensor, source) if is_alias else source
 
     def note_alias(self, alias: torch.Tensor, original: torch.Tensor) -> None:
@@ -101,7 +103,7 @@ class Tapper:
 
     def _remember(self, tensor: torch.Tensor, source: Source, is_alias: bool) -> None:
         forget = functools.partial(self._shared.pop, id(tensor))
-        self._shared[id(tensor)] = weakref.ref(tensor, forget), source, is_alias
+        self._shared[id(tensor)] = weakref.ref(tensor, forget), source, is_alias, version_of(tensor)
 
     def _see_through(self, alias: torch.Tensor, source: Source) -> Source | None:
         node = alias.grad_fn

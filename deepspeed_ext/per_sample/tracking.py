@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._torch import TorchDispatchMode, shares_storage
-from . import axes
+from .._torch import TorchDispatchMode, inside_func_transform, shares_storage, without_function_modes
+from . import axes, provenance
 from .calls import Call, describe
-from .rows import Layout, Mixed, Owner, Rows, Scattered, layout_of, mark
+from .rows import Batch, Layout, Mixed, Owner, Rows, Scattered, layout_of, mark, mark_elements
 
 # These return views, which their storage's mark describes, or tensors that take nothing from their operand.
 _NEED_NO_RULE = frozenset(
@@ -33,6 +33,9 @@ class Tracker(TorchDispatchMode):
     def run(self, call: Call, operands: list[torch.Tensor]) -> Any:
         if call.name in _NEED_NO_RULE or (call.name == "getitem" and len(operands) == 1 and _is_basic(call.args[1])):
             return call.run()
+        if inside_func_transform():  # whose wrappers hide the marks, which the operators beneath them see
+            with self:
+                return call.run()
         if not (marked := self._marked(operands)):
             return call.run()
         if (rule := axes.FUNCTIONS.get(call.name)) is None:
@@ -67,7 +70,12 @@ class Tracker(TorchDispatchMode):
                 layout = layout._replace(dim=1) if isinstance(layout, Rows) else layout
             else:
                 layout = self._combine(rule, call, marked, output)
-            mark(output, layout, call.in_place)
+            if isinstance(layout, Scattered) and self.in_model:
+                is_marked = self._follow_elements(rule, call, marked, output, layout.batch)
+            else:
+                is_marked = mark(output, layout, call.in_place)
+            if not is_marked:  # it is sparse
+                self.mixing += [tensor for tensor, _ in marked]
 
     def _combine(
         self, rule: axes.Rule, call: Call, marked: list[tuple[torch.Tensor, Layout]], output: torch.Tensor
@@ -86,40 +94,53 @@ class Tracker(TorchDispatchMode):
         others = []
         for operand, layout in marked:
             if not isinstance(layout, Rows):
-                others.append((operand, layout))
+                others.append((operand, type(layout)))
                 continue
-            place = rule(call, operand, layout, output)
-            if isinstance(place, int):
-                fits = 0 <= place < output.ndim and output.shape[place] == operand.shape[layout.dim]
-                place = Rows(batch, place, layout.run) if fits else Scattered if output.ndim else Mixed
+            place = _place(rule, call, operand, layout, output)
             if not isinstance(place, Rows):
-                others.append((operand, place(batch)))
+                others.append((operand, Scattered if provenance.moves_elements(call) else place))
             elif found is not None and found[1:] != place[1:]:
+                if provenance.moves_elements(call):
+                    return Scattered(batch)
                 if rule is axes.pointwise:  # perhaps an input of the batch's length that holds no samples
                     self.mixing += [tensor for tensor, _ in marked]
                 return Mixed(batch)
             else:
                 found = place
-        if found is None:
-            if any(isinstance(layout, Mixed) for _, layout in others):
-                return Mixed(batch)
-            picks = call.name in ("index", "index_select") and isinstance(marked[0][1], Rows)
-            return Scattered(batch, picks or (rule is axes.pointwise and _is_picked(marked[0][1])))
-        for operand, layout in others:  # what is scattered may be back in its place by now, as experts' results are
-            is_astray = rule is axes.pointwise and (_is_picked(layout) or _is_broadcast(operand, found, output))
-            if is_astray or isinstance(layout, Mixed):
-                self.mixing.append(operand)
-        return found
+        # Data that needs no gradient may come from any sample: each row's gradient is still that of its own loss.
+        if any(kind is Scattered and (found is None or operand.requires_grad) for operand, kind in others):
+            return Scattered(batch)
+        self.mixing += [operand for operand, _ in others] if found else []
+        return found or Mixed(batch)
+
+    def _follow_elements(
+        self, rule: axes.Rule, call: Call, marked: provenance.Marked, output: torch.Tensor, batch: Batch
+    ) -> bool:
+        marked = provenance.data_among(call, marked)
+        unmixed = [item for item in marked if not isinstance(item[1], Mixed)]
+        followed = [(t, layout) for t, layout in unmixed if t.requires_grad or isinstance(layout, Rows)] or unmixed
+        if not followed:
+            return mark(output, Mixed(batch), call.in_place)
+        with torch.no_grad(), without_function_modes():
+            owners = provenance.follow(rule, call, followed, output, batch)
+            layout = provenance.as_rows(owners, output.shape, batch)
+        self.mixing += [tensor for tensor, each in marked if isinstance(each, Mixed)]
+        places = [_place(rule, call, tensor, each, output) for tensor, each in followed if isinstance(each, Rows)]
+        if layout is Mixed and places and len(followed) > 1:  # what comes later can go on with those rows
+            self.mixing += [tensor for tensor, _ in followed]
+            layout = places[0] if isinstance(places[0], Rows) else Mixed
+        if layout is None:
+            return mark_elements(output, owners, batch)
+        return mark(output, layout if isinstance(layout, Rows) else Mixed(batch), call.in_place)
+
+
+def _place(rule: axes.Rule, call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Any:
+    """The output's `Rows`, or else the class `Scattered` or `Mixed`."""
+    if not isinstance(place := rule(call, operand, rows, output), int):
+        return place
+    fits = 0 <= place < output.ndim and output.shape[place] == operand.shape[rows.dim]
+    return Rows(rows.batch, place, rows.run) if fits else Scattered if output.ndim else Mixed
 
 
 def _is_basic(index: Any) -> bool:
     return not any(isinstance(item, list | bool) for item in (index if isinstance(index, tuple) else [index]))
-
-
-def _is_picked(layout: Layout) -> bool:
-    return isinstance(layout, Scattered) and layout.is_picked
-
-
-def _is_broadcast(operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> bool:
-    dim = rows.dim + operand.ndim - output.ndim
-    return dim < 0 or operand.shape[dim] == 1
