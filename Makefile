@@ -6,8 +6,8 @@ RANKS ?= 2
 WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 CUDA_TORCH ?= 2.11.0
-# With the pinned one, these are `TESTED` in deepspeed_ext/compat/names.py.
-DEEPSPEED ?= 0.19.6 0.19.9 0.20.3
+# With the pinned one, these are `TESTED` in deepspeed_ext/compat/names.py. The last is the newest that we accept today.
+DEEPSPEED ?= 0.19.6 0.19.9 0.20.3 newest
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
@@ -84,8 +84,9 @@ fuzz: $(READY)
 soak: $(READY)
 	SOAK_STEPS=2000 $(call unit,2) --timeout 1800 tests/unit/test_memory.py
 
-gpu-check: $(READY)
-	scripts/gpu-check $(if $(GLOO),--gloo) $(ONLY)
+gpu-check: $(if $(OFFLINE),,$(READY))
+	$(if $(OFFLINE),$(abspath $(shell command -v $(PYTHON))),python) scripts/gpu-check $(ONLY) $(if $(GLOO),--gloo) $(if $(OUT),--out=$(OUT)) \
+		$(if $(OFFLINE),--offline=$(WHEELS)) $(if $(SECONDS),--seconds=$(SECONDS))
 
 wheels: $(READY)
 	scripts/collect-wheels $(WHEELS) $(WHEELS_PYTHON)
@@ -117,3 +118,11 @@ link-cuda: .venv-cuda-$(CUDA_TORCH)/ready
 out/deepspeed-%/ready: | $(READY)
 	pip install --quiet --no-deps --no-build-isolation --no-compile --upgrade --target $(@D) deepspeed==$*
 	touch $@
+
+out/deepspeed-newest/ready: ALWAYS | $(READY)
+	rm -rf $(@D)
+	pip install --quiet --no-deps --no-build-isolation --no-compile --target $(@D) \
+		"$$(grep -o 'deepspeed>=[^"]*' pyproject.toml)"
+	touch $@
+
+.PHONY: ALWAYS

@@ -49,10 +49,24 @@ def test_two_nodes():
         assert_trained(output_of(first) + output_of(second), 2)
 
 
-def unsupervised(rank, port, mode):
+def test_agents_that_count_restarts_differently():
+    """As on two nodes, after one of them has failed."""
+    port = free_port()
+    first, second = (unsupervised(rank, port, "train", TORCHELASTIC_RESTART_COUNT=str(rank)) for rank in range(2))
+    with first as first, second as second:
+        assert_trained(output_of(first) + output_of(second), 2)
+
+
+def test_two_engines_end_quietly():
+    program = "import torch, deepspeed_ext; model = torch.nn.Linear(2, 2); engines = [deepspeed_ext.initialize("
+    program += "model=model, config={'train_batch_size': 1, 'zero_optimization': {'stage': 3}}) for _ in range(2)]"
+    assert "Exception ignored" not in run([sys.executable, "-c", program], MASTER_PORT=free_port())
+
+
+def unsupervised(rank, port, mode, **more):
     """With no launcher to end the survivors."""
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    return started([sys.executable, JOB, mode], MASTER_PORT=port, **place)
+    return started([sys.executable, JOB, mode], MASTER_PORT=port, **place, **more)
 
 
 @pytest.mark.timeout(90)
