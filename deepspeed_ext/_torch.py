@@ -19,7 +19,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 PRIVATE_NAMES = """
     _C._are_functorch_transforms_active _C._current_autograd_node _C._current_graph_task_id _C._nn.linear
-    _C._storage_Use_Count _C._will_engine_execute_node _foreach_mul_ Tensor._version UntypedStorage._cdata
+    _C._storage_Use_Count _C._will_engine_execute_node Tensor._version UntypedStorage._cdata
     autograd._is_checkpoint_valid autograd.Variable._execution_engine utils._pytree
     distributed.distributed_c10d._get_default_store distributed.distributed_c10d._set_pg_timeout
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
@@ -27,7 +27,8 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
-    _C._DisableFuncTorch
+    _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
+    _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
     autograd._get_sequence_nr _C._FunctionBase._sequence_nr ops.aten.mm.default._schema utils._device
@@ -122,6 +123,21 @@ def operator_arguments(overload: Any) -> list[Any]:
     return list(overload._schema.arguments)
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor beneath the wrappers of `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def overrides_operators(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """What it is a view of."""
     return tensor._base
@@ -156,14 +172,12 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
 
 
-def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_autocast, without_function_modes = torch._C._DisableAutocast, torch._C.DisableTorchFunction
-builtin_linear = torch._C._nn.linear
+add_each, copy_each, multiply_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
+norm_each = torch._foreach_norm
+builtin_linear, chunk_cat = torch._C._nn.linear, torch._chunk_cat
 PARAMETER_TABLE = "_parameters"
 
 

@@ -17,7 +17,7 @@ def main(arguments: list[str] | None = None) -> int:
     report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the global norm and the noise scale")
     commands.add_parser("doctor", help="check the versions and the kernels")
     verify = commands.add_parser("verify", help="check and time the engine on this machine's devices")
-    verify.add_argument("--config", metavar="FILE", help="your DeepSpeed config; by default, ZeRO stages 2 and 3")
+    verify.add_argument("--config", metavar="FILE", help="your DeepSpeed config; by default, all stages")
     verify.add_argument("--ranks", type=int, metavar="N", help="by default one for each GPU, or 2 on the CPU")
     verify.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # from the launcher
     options = parser.parse_args(arguments)

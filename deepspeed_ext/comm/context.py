@@ -32,6 +32,7 @@ class CommContext:
     pacing: Pacing
     predivide: float | None = None  # the part of the averaging to do before the sum, if not all of it
     call_timeout: float | None = None
+    overlaps: bool = True  # or computation waits for each collective as soon as it has started
 
     @functools.cached_property
     def rank_sync(self) -> RankSync:

@@ -191,9 +191,6 @@ class CommGroup:
             works = [hosts.receive(receive[peer], peer, tag) for peer in self._peers() if receive[peer].numel()]
             return _waiter(works + [hosts.send(send[peer], peer, tag) for peer in self._peers() if send[peer].numel()])
         sent, received = ([part[:0] if r == self.rank else part for r, part in enumerate(x)] for x in (send, receive))
-        if f"{send[0].device.type}:nccl" in dist.get_backend_config(self.group):  # needs no buffer
-            return _waiter([dist.all_to_all(received, sent, self.group, async_op=True)])
-        # gloo takes only the form with one tensor each way.
         sizes = [part.numel() for part in received]
         inbox = sent[0].new_empty(sum(sizes))
         work: Any = dist.all_to_all_single(inbox, torch.cat(sent), sizes, list(map(len, sent)), self.group, True)

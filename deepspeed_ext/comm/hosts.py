@@ -15,7 +15,7 @@ from .. import _torch
 from ..errors import DeepSpeedExtError
 from ..log import rank_listing
 from .address import gloo_device
-from .world import one_per_world, when_world_ends, world_timeout
+from .world import one_per_world, when_world_ends, world_name, world_timeout
 
 _THREADS = Path("/proc/self/task")
 _UNION_TAG, _DATA_TAGS = 0, 1 << 20
@@ -37,10 +37,7 @@ class Hosts:
     @functools.cached_property
     def store(self) -> Any:
         members = hashlib.sha1(repr(self.ranks).encode()).hexdigest()
-        # The store can outlive torchrun's workers, and a default group.
-        store = dist.PrefixStore(
-            f"deepspeed_ext/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{members}", _torch.default_store()
-        )
+        store = dist.PrefixStore(f"deepspeed_ext/{world_name()}/{members}", _torch.default_store())
         return dist.PrefixStore(str(store.add(f"worlds/{self.rank}", 1)), store)
 
     @functools.cached_property

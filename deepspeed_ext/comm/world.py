@@ -1,10 +1,12 @@
 """What lasts as long as torch's default process group: its timeout, and one set of our objects."""
 
+import secrets
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed import constants
 
@@ -24,6 +26,20 @@ def one_per_world(key: Hashable, make: Callable[[], T]) -> T:
 
 def when_world_ends(callback: Callable[[], None]) -> None:
     weakref.finalize(dist.group.WORLD, callback).atexit = False
+
+
+def name_world(device: torch.device) -> None:
+    """Gives all ranks one random name for their keys in the rendezvous store, which outlives restarts by torchrun."""
+    objects = _objects.setdefault(dist.group.WORLD, {})
+    if "name" not in objects:
+        name = torch.tensor([secrets.randbits(62)], device=device)
+        dist.broadcast(name, src=0)
+        objects["name"] = name.item()
+
+
+def world_name() -> int:
+    """0 until the first engine is built."""
+    return int(_objects.get(dist.group.WORLD, {}).get("name", 0))
 
 
 def world_timeout() -> timedelta:

@@ -11,6 +11,7 @@ from packaging.version import Version
 from .. import _torch
 from ..errors import UnsupportedError
 from ..log import announce
+from . import functions
 
 SUPPORTED = ">=0.19.6,<0.21"
 TESTED = ("0.19.6", "0.19.9", "0.20.3", "0.20.4")  # by CI; the Makefile installs them
@@ -124,6 +125,17 @@ def check_deepspeed() -> None:
         for path, names in table.items():
             if missing := [name for name in names.split() if name not in _source(path)]:
                 raise _refusal(f", whose {path} has no {missing[0]}")
+    for place in functions.USES:
+        path, class_name, name = place.replace(":", ".").rsplit(".", 2)
+        _check_attributes(owner := getattr(_module(path), class_name), name)
+        if (function := functions.undecorated(getattr(owner, name))).__module__.startswith("deepspeed."):
+            _check_function(place, function)
+
+
+@functools.cache
+def _check_function(place: str, function: Any) -> None:
+    if problem := functions.broken_promise(function, functions.USES[place]):
+        raise _refusal(f", whose {place.partition(':')[2]} {problem}")
 
 
 def untested_release() -> str | None:

@@ -1,5 +1,6 @@
 """Reads a DeepSpeed config as people save it."""
 
+import codecs
 import io
 import json
 import math
@@ -14,7 +15,7 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
 from ..compat.releases import KEYS_TO_COME, REMOVED_KEYS
 from ..errors import ConfigError
-from ..log import listing, suggestion, warn
+from ..log import announce, listing, suggestion, warn
 from .settings import BLOCK, Settings
 
 # Top-level keys whose value DeepSpeed uses as it comes, with no default to fall back on.
@@ -46,10 +47,27 @@ _NUMBER = re.compile(r"[+-]?(\d{1,99}(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _AUTO_IS_A_VALUE = re.compile(
     rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$"
 )
+# Each byte that is not Unicode is read by itself, so that one in a comment spoils no other letter.
+_AS_WINDOWS_1252 = "deepspeed_ext.cp1252"
+codecs.register_error(_AS_WINDOWS_1252, lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore
 
 
 def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool) -> dict[str, Any]:
-    """A dict that needs no mending is returned itself, because DeepSpeed's callers keep and change theirs."""
+    """Reads and checks a dict or a file for `initialize`."""
+    config, autos = load_config(source)
+    _check_keys(config)
+    _check_autos(autos, uses_own_optimizer, uses_own_scheduler)
+    _check_types(config)
+    if config.get("gradient_clipping", 0) is None and (uses_own_optimizer or "optimizer" in config):
+        raise ConfigError('Config key "gradient_clipping" is null, which fails at the first step. 0 turns it off.')
+    return config
+
+
+def load_config(source: Any) -> tuple[dict[str, Any], list[str]]:
+    """Returns the config with numbers and switches unquoted, and the keys that are "auto".
+
+    A dict that needs no mending is returned itself, because DeepSpeed's callers keep and change theirs.
+    """
     config = source if isinstance(source, Mapping) else _load(source)
     if not isinstance(config, Mapping):
         raise ConfigError(f"The config in {source} must be an object, not a {type(config).__name__}.")
@@ -58,12 +76,7 @@ def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool)
     _check_depth(config, "", 1)
     autos: list[str] = []
     mended = _mend(config, "", autos)
-    _check_keys(mended)
-    _check_autos(autos, uses_own_optimizer, uses_own_scheduler)
-    _check_types(mended)
-    if mended.get("gradient_clipping", 0) is None and (uses_own_optimizer or "optimizer" in mended):
-        raise ConfigError('Config key "gradient_clipping" is null, which fails at the first step. 0 turns it off.')
-    return config if isinstance(config, dict) and repr(mended) == repr(dict(config)) else mended
+    return config if isinstance(config, dict) and repr(mended) == repr(dict(config)) else mended, autos
 
 
 def _load(source: Any) -> Any:
@@ -85,10 +98,7 @@ def _parse(data: bytes) -> Any:
     if len(data) > MOST_BYTES:
         line = data.count(b"\n", 0, MOST_BYTES) + 1
         raise ValueError(f"it passes the limit of {MOST_BYTES >> 20} MiB in line {line}.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError:  # the first release took these
-        text = io.TextIOWrapper(io.BytesIO(data), "cp1252").read()
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors=_AS_WINDOWS_1252).read()
 
     def finite(number: str) -> float:
         if math.isinf(float(number)):
@@ -157,8 +167,9 @@ def _check_autos(autos: list[str], uses_own_optimizer: bool, uses_own_scheduler:
     explanation = 'is "auto", which only accelerate and Trainer fill in'
     if fatal := [f'"{path}"' for path in autos if path.startswith(needed)]:
         raise ConfigError(f"Config key {listing(fatal)} {explanation}. Give it a value.")
-    for path in autos:
-        warn(f'the config key "{path}" {explanation}, so DeepSpeed does not get a value for it. Give it one.')
+    if autos:
+        keys = listing([f'"{path}"' for path in autos])
+        announce(f"config key {keys} {explanation}, so DeepSpeed gets no value for it.")
 
 
 def _check_types(config: dict[str, Any]) -> None:

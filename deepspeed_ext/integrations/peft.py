@@ -11,7 +11,8 @@ import torch
 
 from ..errors import DeepSpeedExtError
 from ..patching import Patches
-from ..zero3.params import has_partition, is_gathered_by_user, partition_version
+from ..zero3.disk import write_back
+from ..zero3.params import has_partition, is_always_whole, is_gathered_by_user, partition_version
 
 _REMEDY = (
     "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank."
@@ -31,13 +32,26 @@ class _MergedAdapters(list[str]):
         return list, (list(self),)  # a copy of the model has no partitions
 
     def append(self, adapter: str) -> None:
-        if not all(map(is_gathered_by_user, self._params)):
-            for param in self._params:
-                if not is_gathered_by_user(param):
-                    param.partition()  # drops what was just added to a weight that happened to be whole
+        outside = [param for param in self._params if not is_gathered_by_user(param)]
+        if not all(map(is_always_whole, outside)):
+            for param in outside:
+                param.partition()  # drops what was just added to a weight that happened to be whole
             raise DeepSpeedExtError(f"Cannot merge the adapter of {self._name}: ZeRO-3 has it partitioned. {_REMEDY}")
         super().append(adapter)
-        self._versions = self._partition_versions()
+        for param in outside:
+            write_back(param)
+        self._note_write()
+        self._versions = self._partition_versions() if len(outside) < len(self._params) else None
+
+    def pop(self, *index: Any) -> str:
+        """PEFT calls it right before it takes an adapter out of the weights again."""
+        self._note_write()
+        return super().pop(*index)
+
+    def _note_write(self) -> None:
+        """PEFT writes through `.data`, which torch does not count."""
+        whole = [param for param in self._params if is_always_whole(param) and not is_gathered_by_user(param)]
+        torch.autograd.graph.increment_version(whole)
 
     def check_written_back(self) -> None:
         if not self or self._versions is None or any(map(is_gathered_by_user, self._params)):

@@ -1,4 +1,4 @@
-"""Reads one line of a monitor file, and checks every field that the report uses."""
+"""Reads one line of a monitor file, and checks every field."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .records import VERSION
 
+_DETAILS = "max_abs mean zero_fraction nonfinite_count grad_to_weight layer_noise_scale".split()
 _LARGEST_COUNT = 10**12
 
 Place = tuple[str, int, int]  # name, rank and micro-step
@@ -58,6 +59,10 @@ def parse_line(data: bytes) -> Line:
         raise DamagedLine('"norm" is not an object')
     if not isinstance(run, str | None):
         raise DamagedLine('"run" is not text')
+    for key in _DETAILS:
+        table = record.get(key, {})
+        if not isinstance(table, dict) or not set(map(type, table.values())) <= {float, int, type(None)}:
+            raise DamagedLine(f'"{key}" is not an object of numbers')
     return Line(
         step=step,
         run=run,
@@ -68,8 +73,8 @@ def parse_line(data: bytes) -> Line:
         global_norm=_figure(record.get("global_norm"), '"global_norm"'),
         noise_scale=_figure(record.get("noise_scale"), '"noise_scale"'),
         nonfinite=_places(record.get("nonfinite") or []),
-        is_overflow=bool(record.get("loss_scale_overflow")),
-        is_discarded=bool(record.get("skipped")),
+        is_overflow=_flag(record, "loss_scale_overflow"),
+        is_discarded=_flag(record, "skipped"),
         samples=_samples(record.get("samples") or []),
     )
 
@@ -91,6 +96,12 @@ def _count(record: dict[str, Any], key: str, default: int | None = None) -> int:
     if type(value) not in (int, float) or not 0 <= value <= _LARGEST_COUNT or value != int(value):
         raise DamagedLine(f'"{key}" is not a count' if key in record else f'it has no "{key}"')
     return int(value)
+
+
+def _flag(record: dict[str, Any], key: str) -> bool:
+    if not isinstance(value := record.get(key, False), bool):
+        raise DamagedLine(f'"{key}" is not true or false')
+    return value
 
 
 def _figure(value: Any, what: str) -> float:

@@ -34,10 +34,16 @@ def cache_folder() -> Path:
 
 def find_nvcc() -> str:
     homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
-    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
+    for candidate in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc", *_nvccs_of_pip()]:
         if found := shutil.which(candidate):
             return found
     raise KernelError("nvcc was not found. Install the CUDA toolkit, 12.1 or newer, or set CUDA_HOME.")
+
+
+def _nvccs_of_pip() -> list[str]:
+    """Those of torch's own major version of CUDA come first."""
+    found = [str(path) for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
+    return sorted(found, key=lambda path: f"/cu{str(torch.version.cuda).partition('.')[0]}/" not in path)
 
 
 def cuda_flags(architectures: Sequence[int]) -> list[str]:
@@ -80,6 +86,11 @@ def _run_ninja(recipe: str, library: Path) -> None:
         os.replace(Path(work, LIBRARY), library)
 
 
+def _host_compiler(command: list[str]) -> str:
+    """nvcc takes one program, where `CXX` may also name a launcher such as ccache, and flags."""
+    return [word for word in command if not word.startswith("-") and shutil.which(word)][-1]
+
+
 def _recipe(cuda_architectures: Sequence[int], cpu_launcher: Path, extra_flags: Sequence[str]) -> str:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
@@ -94,8 +105,9 @@ def _recipe(cuda_architectures: Sequence[int], cpu_launcher: Path, extra_flags: 
     if cuda_architectures:
         flags += ["-DDSX_WITH_CUDA", "-DUSE_CUDA"]
         libraries.append("-ltorch_cuda")
-        linker = [find_nvcc()]  # it knows where its runtime library is
-        commands["cuda.o"] = [find_nvcc(), *cuda_flags(cuda_architectures), "-c", str(sources / "cuda.cu")]
+        linker = [nvcc := find_nvcc(), *(["-ccbin", _host_compiler(compiler)] if os.environ.get("CXX") else [])]
+        libraries.append(f"-L{Path(nvcc).resolve().parents[1] / 'lib'}")  # where pip puts the runtime library
+        commands["cuda.o"] = [*linker, *cuda_flags(cuda_architectures), "-c", str(sources / "cuda.cu")]
     for name, source in {"ops.o": sources / "ops.cpp", "cpu.o": cpu_launcher}.items():
         commands[name] = [*compiler, *flags, *extra_flags, "-c", str(source)]
     objects = list(commands)

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import KernelError
 from ..log import warn
-from . import build, reference, self_check
+from . import build, fallback, reference, self_check
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -39,20 +39,21 @@ class Kernels:
         return out
 
 
-TORCH_KERNELS = Kernels.of(reference, native=False)
+TORCH_KERNELS, TORCH_DEVICE_KERNELS = Kernels.of(reference, native=False), Kernels.of(fallback, native=False)
 
 
 def kernels_for(device: torch.device, wanted: str | None = None) -> Kernels:
     """The kernels for `device`, under the config's `kernels` value."""
+    in_torch = TORCH_KERNELS if device.type == "cpu" else TORCH_DEVICE_KERNELS
     if wanted == "torch":
-        return TORCH_KERNELS
+        return in_torch
     found = native_kernels(device)
     if isinstance(found, Kernels):
         return found
     if wanted == "native":
         raise KernelError(f'"kernels": "native" cannot be honoured on {device.type}: {found}')
     _warn_of_fallback(device.type, found)
-    return TORCH_KERNELS
+    return in_torch
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The kernels in torch operations: the fallback, and what the native ones are checked against."""
+"""The kernels in torch operations: what the native ones are checked against, and the fallback on a CPU."""
 
 import torch
 
@@ -53,10 +53,10 @@ def transfer(
         measure(targets, squares)
 
 
-def measure(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
+def measure(tensors: list[torch.Tensor], out: torch.Tensor, least: torch.dtype = torch.float64) -> None:
     for tensor, row in zip(tensors, out, strict=True):
         for piece in tensor.reshape(-1).split(_PIECE) if tensor.numel() else ():
-            values = piece.double()
+            values = piece.to(torch.promote_types(piece.dtype, least))
             squares = values.square().sum()
             if out.dim() == 1:
                 row.add_(squares)

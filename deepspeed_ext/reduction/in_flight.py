@@ -63,6 +63,8 @@ class BucketQueue:
             except torch.OutOfMemoryError as error:  # the collective has started, so this launch must not fail
                 finish = functools.partial(_raise, error)
         self._in_flight.append(_InFlight(bucket, flat, finish))
+        if not self._comm.overlaps:
+            self.finish()
 
     def launch_zeros(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         """For a rank that is not in the backward pass which the others are running. It keeps nothing."""

@@ -13,7 +13,7 @@ from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op
 from ..comm.rank_sync import RankSync
 from ..comm.streams import Streams
-from ..comm.world import inherit_world_timeout
+from ..comm.world import inherit_world_timeout, name_world
 from ..config.settings import Settings
 from ..errors import RankMismatchError
 from ..gradients.window import Window
@@ -36,13 +36,14 @@ def make_context(
     others = [engine.data_parallel_group, *(engine.expert_parallel_group or {}).values()]
     inherit_world_timeout([*(group.group for group in every_group), *others])
     comms_logger.connect()
+    name_world(torch.device(engine.device))
     wanted = settings.kernels
     if wanted is None and any(param.dtype == torch.float64 for param in params):
         wanted = "torch"
         announce("using torch operations in place of the native kernels, which do not take float64.")
     device = torch.empty(0, device=engine.device).device
     bucket_size = int(engine.zero_reduce_bucket_size())
-    predivide = engine.gradient_predivide_factor()
+    predivide, zero = engine.gradient_predivide_factor(), engine.config.get("zero_optimization")
     widest = max(groups, key=lambda group: group.size)
     return CommContext(
         group=widest,
@@ -54,6 +55,7 @@ def make_context(
         pacing=_pacing_of(adapter),
         predivide=predivide if predivide != 1 and engine.postscale_gradients() and engine.gradient_average else None,
         call_timeout=settings.call_timeout,
+        overlaps=not isinstance(zero, dict) or zero.get("overlap_comm") is not False,
     )
 
 

@@ -13,14 +13,16 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from .._torch import per_group_lists
 from ..compat.releases import empty_parameters_frozen
 from ..errors import ArgumentError, UnsupportedError
+from ..optim.trial import Needs
 from ..patching import Patches, replaced, with_globals
 from ..training import idle_groups
 from ..training.adapter import live_engines
 from .parts import Training
+from .stages.partitioned import PartitionedStage
 from .stages.stage0 import UnfusedStage0
 from .stock_path import is_deepspeeds_muon
 from .whole import factory
-from .whole.choice import Choice
+from .whole.choice import Choice, LateHooks
 from .whole.layout import WholeLayout
 
 _taken_apart: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # their groups hold master weights now
@@ -83,30 +85,34 @@ class OptimizerBuilder:
         return wrapper
 
     def wrap_for_16_bits(self, configure: Configure, optimizer: Any, dtype: torch.dtype) -> Any:
-        # The wrapper begins with a step on zero gradients, from which GaLore would take its first projection.
-        skips = self._choice and self._choice.wants_whole
-        with replaced(optimizer, step=lambda: None) if skips else contextlib.nullcontext():
+        # The wrapper begins with a step on zero gradients, which would shift Adam's bias correction and decay weights.
+        with replaced(optimizer, step=lambda: None):
             return self.wrap(lambda basic: configure(basic, dtype), optimizer, isinstance(optimizer, FusedAdam))
 
     def settle_layout(self, training: Training, patches: Patches) -> None:
-        engine, choice, stage = self._engine, self._choice, training.stage
-        if getattr(engine.optimizer, "swap_optimizer", False):
-            return self.stay_flat("NVMe offload of the optimizer")
-        if choice is None or not stage.masters.parts or isinstance(stage, UnfusedStage0):  # that has whole ones anyway
+        engine, stage = self._engine, training.stage
+        if self._choice is None or not stage.masters.parts or isinstance(stage, UnfusedStage0):  # that has whole ones
             return
+        groups = len(set(getattr(engine.optimizer, "sub_group_to_group_id", {}).values()))
+        calls = len(stage.masters.flats) if isinstance(stage, PartitionedStage) else 1
+        choice = self._choice.given_calls(calls, groups, shows_all_groups=bool(groups))
+        if getattr(engine.optimizer, "swap_optimizer", False):
+            return self.stay_flat("NVMe offload of the optimizer", choice)
         is_partial = engine.zero_optimization_partition_weights() and engine.zero_partial_offload() < 1
         is_split = training.updater.is_model_parallel or len({layout.group for layout in stage.layouts}) > 1
         if choice.settle('an offload "ratio" below 1' if is_partial else None, is_split):
             layout = WholeLayout(engine.optimizer, choice, stage.masters, training.comm)
             layout.patches.set(engine.optimizer, "layout", layout)
             patches.on_undo(layout.patches.undo)
+        elif choice.asked is None and choice.verdict.needs is Needs.ELEMENTS:
+            training.updater.check_optimizer = LateHooks(engine.basic_optimizer, [each.shape for each in stage.layouts])
 
-    def stay_flat(self, feature: str) -> None:
+    def stay_flat(self, feature: str, settled: Choice | None = None) -> None:
         """Settles on flat slices: on DeepSpeed's own path, and where the state is never in memory all at once."""
         if (choice := self._choice) is not None and self._engine.zero_optimization():
             if choice.wants_whole and not self._engine.zero_allow_untested_optimizer():
                 raise UnsupportedError(f"{choice.tree.name} needs whole parameters, which {feature} cannot give it.")
-            choice.settle(feature, is_split=False)
+            (settled or choice).settle(feature, is_split=False)
 
     def _choose(self, optimizer: Any) -> Choice:
         device = torch.device("cpu" if self._engine.zero_use_cpu_optimizer() else self._engine.device)

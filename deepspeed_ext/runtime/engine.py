@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -158,8 +159,8 @@ class Engine(DeepSpeedEngine):
     def _configure_fp16_optimizer(self, optimizer: Any, low_precision_dtype: torch.dtype) -> Any:
         return self._builder.wrap_for_16_bits(super()._configure_fp16_optimizer, optimizer, low_precision_dtype)
 
-    def __del__(self) -> None:
-        if "_destroyed" in vars(self):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if "_destroyed" in vars(self) or is_finalizing():  # when the modules that it needs may be gone
             return
         # DeepSpeed's optimizer would strip the parameters of what a later engine on this model has put there.
         is_succeeded = "_adapter" in vars(self) and self._adapter.on_same_model()

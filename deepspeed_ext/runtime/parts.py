@@ -35,6 +35,8 @@ from .parameter_offload import take_over_parameters
 from .stages import stage_of
 from .stages.base import Links, WrappedStage
 
+_MOST_BF16_SUMMANDS = 16  # whose sum stays within 2% of that in fp32
+
 
 @dataclass(frozen=True)
 class Training:
@@ -112,6 +114,11 @@ def build_training(
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
         redirect_zero_grad(adapter.module, adapter.zero_grad, patches)
+    if (steps := adapter.accumulation_steps()) > _MOST_BF16_SUMMANDS and _sums_in_bf16(window, stage, settings):
+        announce(
+            f"{steps} micro-batches are summed in bf16, which loses several percent of a gradient. On stages 1 to 3, "
+            'set "data_types": {"grad_accum_dtype": "fp32"} in the config.'
+        )
     if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
@@ -130,6 +137,13 @@ def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Call
             other.zero_grad()
 
     return for_all
+
+
+def _sums_in_bf16(window: Window, stage: Stage, settings: Settings) -> bool:
+    is_on_host = (
+        stage.adapter.zero_stage >= 2 and settings.sync != "step" and stage.adapter.engine.zero_use_cpu_optimizer()
+    )
+    return not is_on_host and any(layout.accum_dtype == torch.bfloat16 for layout in window.layouts)
 
 
 def _size(count: int) -> str:

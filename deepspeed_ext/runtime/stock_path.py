@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from .._torch import overrides_operators
 from ..compat.releases import features_with_own_path
 from ..training.adapter import EngineAdapter
 from .stages import STAGE_OF_WRAPPER
@@ -14,6 +15,11 @@ def is_deepspeeds_muon(optimizer: object) -> bool:
     return module is not None and isinstance(optimizer, module.MuonWithAuxAdam)
 
 
+def _is_trained_subclass(param: torch.Tensor) -> bool:
+    """Such a tensor has no memory of its own that our kernels could read."""
+    return param.requires_grad and overrides_operators(param)
+
+
 def feature_with_own_path(adapter: EngineAdapter) -> str | None:
     engine, optimizer, stage = adapter.engine, adapter.optimizer, adapter.zero_stage
     zero = engine._config.zero_config
@@ -22,6 +28,9 @@ def feature_with_own_path(adapter: EngineAdapter) -> str | None:
         "ZenFlow": zero.zenflow is not None,
         "SuperOffload": engine.super_offload(),
         **features_with_own_path(engine),
+        "training of tensor subclasses, as in TorchAO's FP8": any(
+            map(_is_trained_subclass, adapter.module.parameters())
+        ),
         "DeepCompile": engine.is_deepcompile_enabled(),
         "AutoEP": engine._config.expert_parallel_config.enabled,
         "quantized gradients": zero.zero_quantized_gradients,

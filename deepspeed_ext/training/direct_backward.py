@@ -107,6 +107,7 @@ class DirectBackward:
     def _watch(self) -> None:
         for layout in self._window.layouts[len(self._hooks) :]:
             hook = functools.partial(_on_gradient, weakref.ref(self), layout.index)
+            vars(hook)["is_the_engines"] = True  # so `per_sample` knows that it changes no sample's share
             with hookable(layout.param):
                 self._hooks.append(layout.param.register_hook(hook))
 

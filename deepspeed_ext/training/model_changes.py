@@ -83,7 +83,7 @@ class ModelChanges:
         if not self._window.backwards:
             if problem := self._reshaped() or self._added():
                 raise UnsupportedError(problem)
-            self.take_over_writes()
+            self._note_writes()
             self._frozen = None
         self._frozen = self._frozen_now() if self._frozen is None else self._frozen & self._frozen_now()
 
@@ -150,8 +150,14 @@ class ModelChanges:
     @torch.no_grad()
     def take_over_writes(self) -> None:
         """Copies the program's writes into the master weights, without communicating."""
-        marks = self._read_marks()
-        if marks == self._marks and not self._ahead_of_masters:
+        self._note_writes()
+        self._stage.masters.take_over(self._ahead_of_masters, _own_elements)
+        self._ahead_of_masters.clear()
+
+    @torch.no_grad()
+    def _note_writes(self) -> None:
+        """The master weights wait for the update, so that a write that is taken back costs them no digits."""
+        if (marks := self._read_marks()) == self._marks:
             return
         masters, moved = self._stage.masters, []
         names = {param: name for name, param in self._param_index.params.items()}
@@ -170,25 +176,21 @@ class ModelChanges:
                 self._ahead_of_masters.add(param)
                 self._written.add(name)
                 moved += [param] if old[1] != new[1] else []
-        masters.take_over(self._ahead_of_masters, _own_elements)
-        self._ahead_of_masters.clear()
         self._stage.return_to_flat_buffer(moved)
         self._marks = self._read_marks() if not any(map(is_gathered_by_user, self._copied)) else marks
 
     def _note_writes_to_partitions(self) -> None:
-        """Forward makes weights whole, and a later write to one of those must be told apart.
-
-        The master weights wait, so that a write that is taken back after an evaluation costs them no digits.
-        """
+        """Comes before forward makes weights whole, because a later write to one of those must be told apart."""
         for position, (param, new) in enumerate(zip(self._copied, self._read_marks(), strict=True)):
             if new[1] != self._marks[position][1] and not is_gathered_by_user(param):
                 self._marks[position] = new
                 self._ahead_of_masters.add(param)
 
-    def _read_marks(self) -> list[tuple[int, int]]:
+    def _read_marks(self) -> list[tuple[int, object]]:
+        """Each parameter's count of writes, and where it lies: in which partition's version, or at which address."""
         if self._adapter.zero_stage == 3:
-            return [(version_of(param), version_of(param.ds_tensor)) for param in self._copied]
-        return [(version_of(param), param.data_ptr()) for param in self._copied]
+            return [(version_of(p) + (not p.is_contiguous()), version_of(p.ds_tensor)) for p in self._copied]
+        return [(version_of(param), (param.data_ptr(), param.stride())) for param in self._copied]
 
     def _write_to_partition(self, name: str, param: Any) -> None:
         if is_partitioned(param) or not param.ds_persist:
@@ -199,9 +201,8 @@ class ModelChanges:
                 "deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank.",
                 key="lost",
             )
-        with disk.editing(param) as partition:
-            own = param.reshape(-1)[self._stage.group_of(param).rank * len(partition) :][: len(partition)]
-            partition[: own.numel()].copy_(own)
+        param.data = param.data.contiguous()
+        disk.write_back(param)
         self._written.add(name)
 
     def _check_same_values(self, written_by: list[set[str]]) -> None:

@@ -47,6 +47,8 @@ class TrainingReceiver:
 
     def backward(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool) -> torch.Tensor:
         adapter = self._adapter
+        if isinstance(loss, torch.Tensor) and loss.is_leaf and loss.requires_grad:  # as a zero in place of a NaN is
+            loss = loss.clone()  # DeepSpeed insists on a graph
         if adapter.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not adapter.is_driving_backward():
                 self._direct.leave_to_engine()

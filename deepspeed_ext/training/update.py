@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._torch import multiply_all
+from .._torch import multiply_each
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
@@ -46,6 +46,7 @@ class Updater:
         self.is_model_parallel: bool = self._model_parts is not None or adapter.has_experts()
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
+        self.check_optimizer: Callable[[], None] = lambda: None  # may refuse the update
         self._norm: GradNormResult | None = None
         self._discarded_norm = 0.0
         accumulation.before_discard = self._record_discarded
@@ -80,6 +81,7 @@ class Updater:
         window, accumulation = self._window, self._accumulation
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
+        self.check_optimizer()
         votes = self._sync_with_changes(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
         self._discarded_norm = 0.0
         if self._recorder is not None:
@@ -106,7 +108,7 @@ class Updater:
         result = self.norm()
         self._adapter.set_global_norm(norm := result.norm / self._window.storage.loss_scale())
         if (factor := limit / (norm + 1e-6)) < 1:
-            multiply_all([each.param.grad for each in result.layouts if each.param.grad is not None], factor)
+            multiply_each([each.param.grad for each in result.layouts if each.param.grad is not None], factor)
         return norm
 
     def _sync(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:

@@ -6,10 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import hjson
 
 from .. import DeepSpeedExtError
 
@@ -20,9 +17,11 @@ DEFAULTS: list[Config] = [
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",
         "bf16": {"enabled": bf16},
+        "fp16": {"enabled": bf16},  # where the device has no bf16
         "zero_optimization": {"stage": stage, "reduce_bucket_size": "auto"},
     }
-    for stage, bf16 in ((2, False), (3, "auto"))
+    for stage in range(4)
+    for bf16 in (False, "auto")
 ]
 LOSS_SCALE = 1024
 SMALLEST_SWAP = 1 << 15  # bytes of a partition. DeepSpeed swaps none below 1 MiB or the size of a block.
@@ -50,27 +49,12 @@ class Machine:
 
 
 def read(path: str) -> Config:
-    try:
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data), errors="replace")
-        config = _unquoted(hjson.loads("\n".join(text.splitlines())))
-    except (OSError, ValueError, RecursionError) as error:
-        raise DeepSpeedExtError(f"Cannot read the config file {path}: {error}") from error
-    if not isinstance(config, dict) or not any(key in config for key in (*_KEPT, *_BATCH_SIZES)):
+    from ..config.reader import load_config  # which imports DeepSpeed
+
+    config, _ = load_config(path)
+    if not any(key in config for key in (*_KEPT, *_BATCH_SIZES)):
         raise DeepSpeedExtError(f'{path} is not a DeepSpeed config: it has no key such as "zero_optimization".')
     return config
-
-
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: item if key.endswith("path") else _unquoted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unquoted(item) for item in value]
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            if isinstance(parsed := json.loads(value.lower()), bool | int | float):
-                return parsed
-    return value
 
 
 def adapt(original: Config, machine: Machine) -> tuple[Config, list[str]]:

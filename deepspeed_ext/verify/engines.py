@@ -19,7 +19,7 @@ from .memory import PeakMemory
 from .model import Size, Transformer
 from .twin import UPDATES, Tensors, Trace
 
-_TIMED_UPDATES = 7
+_TIMED_UPDATES = 3
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,8 @@ def device_count() -> int:
     return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 
 
-def place(ranks: int, share: bool, try_nccl: bool = True) -> Placement:
-    """With too few devices, the ranks `share` them, or else run on the CPU."""
+def place(ranks: int, share: bool, backend: str = "") -> Placement:
+    """With too few devices, the ranks `share` them, or else run on the CPU. A trial chooses a missing `backend`."""
     devices = device_count()
     if devices >= ranks:
         return Placement("with a GPU each", [{}] * ranks)
@@ -58,7 +58,7 @@ def place(ranks: int, share: bool, try_nccl: bool = True) -> Placement:
     sharing = f"that share {'one GPU' if devices == 1 else f'{devices} GPUs'}"
     on_devices = [{"LOCAL_RANK": str(rank % devices)} for rank in range(ranks)]
     on_hosts = [own | _AS_SEPARATE_HOSTS | {"NCCL_HOSTID": f"rank-{rank}"} for rank, own in enumerate(on_devices)]
-    if try_nccl and run_ranks(["-c", _NCCL_TRIAL], on_hosts, _TRIAL_SECONDS) == 0:
+    if backend == "nccl" or (not backend and run_ranks(["-c", _NCCL_TRIAL], on_hosts, _TRIAL_SECONDS) == 0):
         return Placement(f"{sharing}, over NCCL", on_hosts)
-    reason = " (NCCL failed its trial)" * try_nccl
+    reason = " (NCCL failed its trial)" * (not backend)
     return Placement(f"{sharing}, over gloo with CUDA tensors{reason}", on_devices, ("-m", f"{__package__}.over_gloo"))

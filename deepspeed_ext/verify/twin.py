@@ -68,19 +68,10 @@ def counterpart(config: Config, params: list[torch.Tensor]) -> torch.optim.Optim
     )
 
 
-def _begins_with_an_empty_step(config: Config) -> bool:
-    """Without ZeRO, DeepSpeed's 16-bit wrappers take one to make the state. It moves Adam's bias correction on."""
-    return weight_dtype(config) != torch.float32 and not config.get("zero_optimization", {}).get("stage")
-
-
 def train_twin(config: Config, size: Size, ranks: int, device: torch.device) -> Trace:
     """With an optimizer that torch does not have, it can only tell the first update's gradients."""
     masters = {name: weight.to(device) for name, weight in first_weights(config, size).items()}
     optimizer, trace = counterpart(config, list(masters.values())), Trace()
-    if optimizer is not None and _begins_with_an_empty_step(config):
-        for master in masters.values():
-            master.grad = torch.zeros_like(master)
-        optimizer.step()
     model = Transformer(size).to(device, weight_dtype(config))
     micro_steps, autocast = config["gradient_accumulation_steps"], autocast_dtype(config, device)
     loss_scale = LOSS_SCALE if torch.float16 in (weight_dtype(config), autocast) else 1

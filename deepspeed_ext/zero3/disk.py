@@ -13,6 +13,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus as Status
 
+from ..comm.group import CommGroup
 from ..patching import Patches
 from .params import is_partitioned
 
@@ -49,6 +50,13 @@ def editing(param: Any) -> Iterator[torch.Tensor]:
         param.nvme_swapper.swap_out_and_release([param])
     finally:
         release(param)
+
+
+def write_back(param: Any) -> None:
+    """Copies this rank's chunk of a whole parameter into its partition."""
+    with editing(param) as partition:
+        own = param.detach().reshape(-1)[CommGroup.of(param.ds_process_group).rank * len(partition) :][: len(partition)]
+        partition[: own.numel()].copy_(own)
 
 
 @contextlib.contextmanager

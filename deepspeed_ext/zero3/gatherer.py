@@ -190,6 +190,8 @@ class ParamGatherer:
 
         self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
         self._count_live(params)
+        if not self._comm.overlaps:
+            wait()
 
     def _count_live(self, params: list[Any]) -> None:
         for param in params:

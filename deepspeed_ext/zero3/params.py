@@ -35,6 +35,11 @@ def is_partitioned(param: Any) -> bool:
     return getattr(param, "ds_status", None) is NOT_AVAILABLE
 
 
+def is_always_whole(param: Any) -> bool:
+    """A persistent parameter, unless something has partitioned it since the last forward pass."""
+    return bool(param.ds_persist) and not is_partitioned(param)
+
+
 def is_gathered_by_user(param: Any) -> bool:
     """Inside a `GatheredParameters` block."""
     return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))

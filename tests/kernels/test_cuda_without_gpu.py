@@ -38,6 +38,20 @@ def test_cpu_kernels_without_avx2():
     run_ops_tests("portable")
 
 
+def test_pips_nvcc_is_found_and_gets_the_compiler_that_cxx_names(tmp_path, monkeypatch):
+    (nvcc := tmp_path / "nvidia/cu13/bin/nvcc").parent.mkdir(parents=True)
+    nvcc.touch(0o755)
+    which = build.shutil.which
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.setattr(
+        build.shutil, "which", lambda name: name == str(nvcc) and name if "nvcc" in name else which(name)
+    )
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setenv("CXX", "env g++ -pipe")
+    recipe = build._recipe([90], Path("cpu.cpp"), [])
+    assert recipe.count(f"{nvcc} -ccbin g++ ") == 2 and f"-L{tmp_path}/nvidia/cu13/lib" in recipe
+
+
 def test_planner_offsets_beyond_32_bits(tmp_path):
     source = tmp_path / "planner.cpp"
     source.write_text("""

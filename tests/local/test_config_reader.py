@@ -5,9 +5,11 @@ import random
 
 import pytest
 
+from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.config.reader import read_config
 from deepspeed_ext.config.settings import read_settings
 from deepspeed_ext.errors import ConfigError
+from deepspeed_ext.verify import config as verify_config
 
 CLEAN = {
     "train_batch_size": 4,
@@ -109,3 +111,13 @@ def test_nonsense_gives_a_config_or_a_message(draws, read, recwarn):
         except ConfigError as error:
             assert "config" in str(error).lower() and str(error).replace("\n", "").isprintable(), seed
     assert configs > draws / 10 and all(str(warning.message).isprintable() for warning in recwarn)
+
+
+def test_a_stray_byte_spoils_nothing_else_and_verify_reads_alike(tmp_path):
+    text = '{"deepspeed_ext": {"monitor": {"path": "é.jsonl"}}, "gradient_clipping": "2"}'
+    (path := tmp_path / "config.json").write_bytes(b"# caf\xe9\n" + text.encode())
+    expected = {"deepspeed_ext": {"monitor": {"path": "é.jsonl"}}, "gradient_clipping": 2}
+    assert read_config(path, True, True) == verify_config.read(path) == expected
+    path.write_text('{"gradient_clipping": 1, "gradient_clipping": 2}')
+    with pytest.raises(DeepSpeedExtError, match="Duplicate keys"):
+        verify_config.read(path)

@@ -9,14 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 import deepspeed_ext
 from deepspeed_ext import _torch
+from deepspeed_ext.compat import functions
 from deepspeed_ext.compat import names as compat
 
 ROOT = Path(deepspeed_ext.__file__).parent
-TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values()]
-DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in names.split()}
+TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values(), functions.USES]
+DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in re.findall(r"\w+", names)}
 TORCHS = {part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")}
 OF_PYTHON = {"_asdict", "_replace", "_getframe", "_current_frames"}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
@@ -95,4 +98,48 @@ def test_a_planted_use_is_found(place, source, name):
 def test_a_name_that_torch_has_lost_is_named(monkeypatch):
     monkeypatch.delattr(torch.autograd, "_is_checkpoint_valid")
     with pytest.raises(deepspeed_ext.DeepSpeedExtError, match=r"relies on autograd\._is_checkpoint_valid"):
+        compat.check_deepspeed()
+
+
+def test_each_name_that_we_replace_in_deepspeeds_code_is_checked_at_start():
+    promised = set(re.findall(r"\w+", " ".join(functions.USES.values())))
+    not_deepspeeds = {"frozen", "require_backward_grad_sync", "partition", "comms_dict", "enabled", "load"}
+    not_deepspeeds |= {"zero_nvme_offload_optimizer"}  # only some releases ask it in a load of the model's file
+    replaced = {
+        keyword.arg
+        for folder in ("checkpoint", "training", "runtime", "zero3")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("replaced", "with_globals")
+        for keyword in node.keywords
+    }
+    assert replaced - promised - not_deepspeeds == {None}
+
+
+def step_that_measures_otherwise(self):
+    self.overflow_checker.check()
+    self._update_scale(self.get_global_norm(self._another_norm()))
+
+
+def step_that_keeps_a_result(self):
+    self.zero_optimization_partition_gradients(self.enable_backward_allreduce)
+    self._commit_decoupled_checkpoint()
+    self.norm = self._take_model_step()
+
+
+@pytest.mark.parametrize(
+    ("owner", "planted", "cause"),
+    [
+        (
+            FP16_UnfusedOptimizer,
+            step_that_measures_otherwise,
+            "FP16_UnfusedOptimizer.step does not use get_weight_norm",
+        ),
+        (DeepSpeedEngine, step_that_keeps_a_result, "DeepSpeedEngine.step uses the result of _take_model_step"),
+    ],
+)
+def test_a_release_that_changes_the_inside_of_a_function_is_refused(owner, planted, cause, monkeypatch):
+    monkeypatch.setattr(planted, "__module__", owner.__module__)
+    monkeypatch.setattr(owner, "step", planted)
+    with pytest.raises(deepspeed_ext.DeepSpeedExtError, match=cause):
         compat.check_deepspeed()

@@ -43,10 +43,10 @@ def test_swap_files_go_to_a_new_folder_that_is_removed(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "No such file"),
+        (None, "does not exist"),
         ('{"bf16": {', "Cannot read the config file"),
-        ("", "not a DeepSpeed config"),
-        ("[1]", "not a DeepSpeed config"),
+        ("", "is empty"),
+        ("[1]", "must be an object"),
         ('{"hidden_size": 4096}', "not a DeepSpeed config"),
         ('{"bf16": true}', '"bf16" must be an object'),
         ('{"gradient_clipping": "1,5"}', '"gradient_clipping" must be a number'),

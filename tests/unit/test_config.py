@@ -56,14 +56,20 @@ def test_wrong_values_are_named(message):
     [
         ({"gradient_cliping": 2.0}, "\"gradient_cliping\" is unknown.*Did you mean 'gradient_clipping'"),
         ({"monitor": {"every": 2}}, '"monitor" has no effect at the top level. Put it inside "deepspeed_ext"'),
-        ({"bf16": {"enabled": "auto"}}, r'"bf16\.enabled" is "auto"'),
-        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}, r'reduce_bucket_size" is "auto"'),
     ],
 )
 def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
     with pytest.warns(UserWarning, match=message) as caught:
         assert train(start(CLEAN | change), 1).global_steps == 1
     assert any("deepspeed_ext:" in str(w.message) and w.filename.endswith("harness.py") for w in caught)  # the caller
+
+
+@pytest.mark.filterwarnings("error:deepspeed_ext")
+def test_unused_autos_get_one_line_on_one_rank(caplog):
+    autos = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}
+    assert train(start(CLEAN | autos), 1).global_steps == 1
+    lines = [line for line in caplog.messages if '"auto"' in line]
+    assert len(lines) == (rank() == 0) and all("bf16.enabled" in line and "bucket_size" in line for line in lines)
 
 
 def test_a_path_inside_the_config(tmp_path):

@@ -116,7 +116,9 @@ def test_optimizer_and_scheduler_from_the_config(setup):
         "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": 4}},
     }
     setup = setup.but(clip=0.3)
-    stock, ours = (train(setup.engine(make_optimizer=None, stock=stock, **blocks), 3) for stock in (True, False))
+    # At stage 0, DeepSpeed begins with a step on zero gradients.
+    engines = (setup.but(stage=setup.stage or int(stock)).engine(Net, None, stock, **blocks) for stock in (True, False))
+    stock, ours = (train(engine, 3) for engine in engines)
     assert_trained_to(ours, master_weights(stock), setup.twin().start, setup.precision)
     assert ours.get_lr() == stock.get_lr()
 

@@ -30,7 +30,6 @@ from harness import (
     world_size,
 )
 from language_models import llama, qwen3_moe, tokens
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
@@ -262,6 +261,8 @@ def test_trainer_resumes_what_one_rank_has_saved(stage, shared_path):
 
 
 def test_the_monitor_reaches_trainers_reporting(shared_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # which gpu-check lacks
+
     setup, path = Setup(3), shared_path / "grads.jsonl"
     config = setup.config(ext={"monitor": {"every": 2, "path": str(path)}})
     trainer = make_trainer(setup, llama, shared_path, 4, config=config, report_to="tensorboard", logging_steps=1)
@@ -323,9 +324,17 @@ def test_a_merge_is_right_or_loud(make_model, persist_below):
             return lm_loss(engine, batch(0)).item()
 
     with_adapter = loss()
-    with pytest.raises(DeepSpeedExtError, match=r"merge.*GatheredParameters"):
+    if persist_below:
         model.merge_adapter()
-    assert loss() == with_adapter
+        assert loss() == pytest.approx(with_adapter, rel=1e-5)
+        model.unmerge_adapter()
+        engine.backward(lm_loss(engine, batch(0)))
+        engine.grads.discard()
+    else:
+        with pytest.raises(DeepSpeedExtError, match=r"merge.*GatheredParameters"):
+            model.merge_adapter()
+    assert loss() == pytest.approx(with_adapter, rel=1e-5)
+    with_adapter = loss()
 
     with deepspeed.zero.GatheredParameters(params):  # for a look at the merged weights, this is fine
         model.merge_adapter()
@@ -341,6 +350,22 @@ def test_a_merge_is_right_or_loud(make_model, persist_below):
     with deepspeed.zero.GatheredParameters(params, modifier_rank=0):
         model.merge_adapter()
     assert loss() == pytest.approx(with_adapter, rel=1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_merging_and_unloading_when_all_weights_are_persistent():
+    def make_model():
+        return peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+
+    engine, expected = (
+        Setup(3, persist_below=10**6).engine(make_model),
+        seeded(make_model).to(DEVICE).merge_and_unload(),
+    )
+    engine(tokens(batch(0)))
+    merged = engine.module.merge_and_unload()
+    with deepspeed.zero.GatheredParameters(list(merged.parameters())):
+        pass  # which partitions them
+    torch.testing.assert_close(merged(tokens(batch(0))).logits, expected(tokens(batch(0))).logits)
 
 
 def test_get_engine():

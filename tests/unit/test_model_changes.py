@@ -52,9 +52,7 @@ def writing(engine):
 @pytest.mark.pairwise
 def test_a_frozen_layer_stays_and_trains_again_when_unfrozen(setup):
     setup = setup.but(gas=2)
-    # In 16 bits DeepSpeed's stage 0 begins with a step on zero gradients, which would decay the weights.
-    optimizer = decaying_sgd if setup.stage or setup.precision == "fp32" else sgd
-    engine, twin = setup.engine(make_optimizer=optimizer), setup.twin(make_optimizer=optimizer)
+    engine, twin = setup.engine(make_optimizer=decaying_sgd), setup.twin(make_optimizer=decaying_sgd)
     for update, trains in enumerate([False, True, False, False, True]):
         for model in (engine.module, twin.model):
             model.blocks[0].requires_grad_(trains)

@@ -67,7 +67,7 @@ class Bf16Stage(WrappedStage):
         moved, flats = set(params), self.optimizer.bf16_groups_flat
         for part in side_by_side(self.layouts, self.optimizer.bf16_groups, flats, CommGroup.of(None)) if moved else ():
             if (param := part.layout.param) in moved:
-                param.data = part.of(flats[part.flat]).view(param.shape).copy_(param)
+                param.data = part.of(flats[part.flat]).view(param.shape).copy_(param.clone())  # which may overlap it
 
     def publish(self) -> None:
         self.optimizer.fp32_groups_has_gradients[:] = [[True] * len(group) for group in self.optimizer.bf16_groups]

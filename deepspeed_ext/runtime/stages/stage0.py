@@ -1,14 +1,13 @@
 """Stage 0: every rank has whole gradients, in `.grad`."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 from ...comm.group import CommGroup
-from ...compat.names import is_before
 from ...errors import UnsupportedError
 from ...gradients.storage import InGrad
 from ...optim.masters import Masters, Part, side_by_side
@@ -88,8 +87,6 @@ class _NoOverflow:
 
 
 class _SixteenBitOptimizer(ExtendedOptimizer):
-    _norm_of_group: ClassVar[tuple[str, ...]]  # the functions with which the stock `step` measures gradients
-
     def adopt(self, patches: Patches) -> None:
         super().adopt(patches)
         self._stage.adapter.engine.torch_autocast_z0_gradscaler = None  # it fails on a wrapper, which has its own scale
@@ -101,19 +98,18 @@ class _SixteenBitOptimizer(ExtendedOptimizer):
         if self._links.updater.is_model_parallel or not self._stage.optimizes_exactly(result.layouts):
             return super()._update(closure)
         # DeepSpeed would find both out again, and wait for the device at each parameter.
-        unmeasured = dict.fromkeys(self._norm_of_group, lambda *args, **kwargs: 0.0)
         stock_step = super(ExtendedOptimizer, type(self)).step
+        norms = {"get_flattened_grad_norm", "get_weight_norm"}.intersection(stock_step.__code__.co_names)
+        unmeasured = dict.fromkeys(norms, lambda *args, **kwargs: 0.0)
         with replaced(self, overflow_checker=_NoOverflow(), _shared_grads_norm=lambda group: 0.0):
             return with_globals(stock_step, get_global_norm=lambda norm_list: result.norm, **unmeasured)(self, closure)
 
 
 class FusedStage0Optimizer(_SixteenBitOptimizer, FP16_Optimizer):
-    _norm_of_group = ("get_flattened_grad_norm",)
+    """For DeepSpeed's fused Adam."""
 
 
 class UnfusedStage0Optimizer(_SixteenBitOptimizer, FP16_UnfusedOptimizer):
-    _norm_of_group = ("get_weight_norm",) if is_before("0.20.4") else ()
-
     def _update(self, closure: Any) -> Any:
         result = super()._update(closure)
         self._global_grad_norm: float = self._global_grad_norm / self.loss_scale_config.cur_scale  # left scaled
