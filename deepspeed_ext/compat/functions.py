@@ -41,7 +41,7 @@ USES = {
     f"{STAGE_2}._link_all_hp_params": "bit16_groups",
     f"{STAGE_3}.step": "_get_norm_groups unscale_and_clip_grads; _release_sub_group; _post_step;",
     f"{STAGE_3}._optimizer_step": "torch_autocast_gradscaler",
-    f"{STAGE_3}._loss_scale_update_and_overflow_cleanup": "_update_scale;",
+    f"{STAGE_3}._overflow_check_and_loss_scale_update": "_update_scale|_loss_scale_update_and_overflow_cleanup",
     f"{STAGE_3}._prepare_sub_group": "_swappable_optimizer_subgroup",
 }
 
