@@ -22,6 +22,8 @@ BRIEF = {"BENCH_ROUNDS": "0.3", "BENCH_CASES": "dense|lora"}
 NAMES = [
     "kernels",
     "step",
+    "host_time",
+    "paths",
     "memory",
     "reads",
     "accumulation",
@@ -39,7 +41,7 @@ DEFAULT_NAMES = NAMES[:-1]  # the last needs root
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
-    if name in ("kernels", "checkpoints", "timeline", "latency"):
+    if name in ("kernels", "host_time", "checkpoints", "timeline", "latency"):
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]

@@ -40,9 +40,9 @@ def quantiles(seconds: list[float]) -> dict[str, float]:
 
 
 def interleaved(
-    runs: dict[str, Callable[[], object]], rounds: int, warmup: int = 3, title: str = ""
+    runs: dict[str, Callable[[], Any]], rounds: int, warmup: int = 3, title: str = "", times_itself: bool = False
 ) -> dict[str, dict[str, float]]:
-    """Takes turns, in a rotating order, so that a machine's drift hits all alike."""
+    """Takes turns, in a rotating order, so that a machine's drift hits all alike. A run may return its time."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     names, rounds = list(runs), max(round(rounds * ROUNDS), 2)
     has_peers = dist.is_initialized() and dist.get_backend() != "fake"
@@ -52,10 +52,10 @@ def interleaved(
                 dist.barrier()
             finish_device_work()
             start = time.perf_counter()
-            runs[name]()
+            own_time = runs[name]()
             finish_device_work()
             if number >= 0:
-                times[name].append(time.perf_counter() - start)
+                times[name].append(own_time if times_itself else time.perf_counter() - start)
         if number == -1:
             gc.collect()
             gc.freeze()  # or each engine would pay for collecting the others' objects

@@ -48,7 +48,7 @@ def overheads(kind: str, folder: str) -> dict[str, dict[str, float]]:
     parts = {
         "plain pass": lambda: measure(stores, training.comm, detailed=False),
         "detailed pass": lambda: measure(stores, training.comm, detailed=True),
-        "checks": lambda: [rank_sync.check(Op(Kind.GO_ON)) for _ in range(count)],
+        "checks": lambda: [rank_sync.check(Op(Kind.START)) for _ in range(count)],
     }
     cost = {name: row["median_ms"] for name, row in interleaved(parts, rounds=40).items()}
     monitor_ms = 1e3 * statistics.median(records) + max(cost["detailed pass"] - cost["plain pass"], 0)

@@ -27,6 +27,7 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
+    _C._functions.MmBackward0._raw_saved_mat2
     _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
     _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
@@ -34,7 +35,7 @@ PRIVATE_NAMES = """
     autograd._get_sequence_nr _C._FunctionBase._sequence_nr ops.aten.mm.default._schema utils._device
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
-OF_MODULES = ["_buffers", "_parameters"]
+OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers"]
 
 
@@ -181,6 +182,18 @@ builtin_linear, chunk_cat = torch._C._nn.linear, torch._chunk_cat
 PARAMETER_TABLE = "_parameters"
 
 
+def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def saved_second_matrix(output: torch.Tensor) -> Any:
+    """Where autograd keeps the weight of a linear layer with a contiguous input. A view may follow the product."""
+    node: Any = output.grad_fn
+    while not hasattr(node, "_raw_saved_mat2"):
+        node = node.next_functions[0][0]
+    return node._raw_saved_mat2
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
@@ -197,12 +210,16 @@ def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 
 
-def collectives_started() -> int | None:
-    """On all of this process's groups. None if some backend does not count them."""
-    groups: Any = distributed_c10d._world.pg_map
-    with contextlib.suppress(RuntimeError):
-        return int(sum(group._get_sequence_number_for_group() for group in groups))
-    return None
+def process_groups() -> list[dist.ProcessGroup]:
+    return [group for group in list(distributed_c10d._world.pg_map) if isinstance(group, dist.ProcessGroup)]
+
+
+def collectives_started(group: Any) -> int | None:
+    """None if its backend does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
 
 
 def timeouts_of(group: Any) -> list[timedelta]:

@@ -7,24 +7,27 @@ import contextlib
 import ipaddress
 import os
 import socket
-from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from .. import _torch
+from ..errors import ConfigError
 
 
-def gloo_device(store: dist.Store, size: int, lazy: bool) -> Any:
-    """All `size` ranks must call it. A `lazy` device connects to a peer when it first talks to it."""
-    gloo: Any = dist.ProcessGroupGloo
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    address = _own_address(store, size)
-    if interface:
-        return gloo.create_device(interface=interface, lazy_init=lazy)
-    return gloo.create_device(hostname=address, lazy_init=lazy) if address else gloo.create_default_device(lazy)
+def own_address(store: dist.Store, size: int) -> str:
+    """All `size` ranks must call it."""
+    routed = _routed_address(store, size)
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        known = psutil.net_if_addrs().get(interface, [])
+        for family in (socket.AF_INET, socket.AF_INET6):
+            if address := next((each.address for each in known if each.family == family), None):
+                return str(address)
+        raise ConfigError(f"GLOO_SOCKET_IFNAME names {interface}, but this host has no address on such an interface.")
+    return routed or socket.gethostname()
 
 
-def _own_address(store: dist.Store, size: int) -> str | None:
+def _routed_address(store: dist.Store, size: int) -> str | None:
     address = _route_to(_rendezvous_host())
     is_loopback = address is not None and ipaddress.ip_address(address).is_loopback
     if address is not None and not is_loopback:

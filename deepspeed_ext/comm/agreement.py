@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from .. import errors
 from ..errors import DeepSpeedExtError, RankMismatchError
 from ..log import listing
+from .ops import Vote
 from .rank_sync import RankSync
 
 T = TypeVar("T")
@@ -20,7 +21,11 @@ def name_arguments(names: Iterable[str]) -> str:
 
 
 def agree_on_call(
-    rank_sync: RankSync, timeout: float | None, call: str, prepare: Callable[[], tuple[T, str, Any]]
+    rank_sync: RankSync,
+    timeout: float | None,
+    call: str,
+    prepare: Callable[[], tuple[T, str, Any]],
+    votes: Vote = Vote.NONE,
 ) -> tuple[T, list[Any]]:
     """`prepare` checks the arguments, and returns its result, their description and a detail for the other ranks.
 
@@ -31,11 +36,11 @@ def agree_on_call(
     except DeepSpeedExtError as problem:
         answer = [f"{call}(), which failed: {problem}", type(problem).__name__]
         try:
-            rank_sync.barrier.attend(f"{call}()", {"failed": answer}, timeout)
+            rank_sync.barrier.attend(f"{call}()", {"failed": answer}, timeout, votes)
         except RankMismatchError as absence:
             raise problem from absence
         raise
-    answers = rank_sync.barrier.attend(f"{call}()", {"call": f"{call}({arguments})", "detail": detail}, timeout)
+    answers = rank_sync.barrier.attend(f"{call}()", {"call": f"{call}({arguments})", "detail": detail}, timeout, votes)
     calls = [answer.get("call") or answer["failed"][0] for answer in answers]
     if len(set(calls)) > 1:
         told = rank_sync.hosts.describe(calls, lambda ranks, text: f"{ranks} called {text}")

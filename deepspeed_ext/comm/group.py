@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol
 import torch
 import torch.distributed as dist
 
+from .foreign import started_by_us
 from .hosts import Hosts
 from .world import one_per_world
 
@@ -105,7 +106,6 @@ class CommGroup:
         # gloo's tensor collectives take 3 to 4 times as long as its sends.
         self.prefers_sends = group is not None and "cpu:gloo" in dist.get_backend_config(group)
         self.started = 0
-        self.started_on_backend = 0
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "CommGroup":
@@ -174,7 +174,7 @@ class CommGroup:
         return flat[self.rank * length : (self.rank + 1) * length]
 
     def _on_backend(self, *works: Any) -> Wait:
-        self.started_on_backend += len(works)
+        started_by_us[self.group] = started_by_us.get(self.group, 0) + len(works)
         return _waiter(list(works))
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:

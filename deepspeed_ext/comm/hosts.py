@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .. import _torch
 from ..errors import DeepSpeedExtError
 from ..log import rank_listing
-from .address import gloo_device
+from .address import own_address
 from .world import one_per_world, when_world_ends, world_name, world_timeout
 
 _THREADS = Path("/proc/self/task")
@@ -28,6 +28,7 @@ class Hosts:
         self.ranks, self.size, self.rank = ranks, len(ranks), ranks.index(dist.get_rank())
         self.timeout = world_timeout()
         self._tags = 0
+        self.awaited: int | None = None  # the peer that a union is waiting for
         when_world_ends(self._close)
 
     @staticmethod
@@ -41,15 +42,23 @@ class Hosts:
         return dist.PrefixStore(str(store.add(f"worlds/{self.rank}", 1)), store)
 
     @functools.cached_property
+    def address(self) -> str:
+        """At which the others reach this rank. All ranks must come to the first use."""
+        is_alone = dist.get_backend() == "fake"
+        return "127.0.0.1" if is_alone else own_address(dist.PrefixStore("address", self.store), self.size)
+
+    @functools.cached_property
     def _gloo(self) -> Any:
         """The first use connects, so all ranks must come to it."""
         if dist.get_backend() == "fake":
             return dist.group.WORLD
         earlier_threads, store = set(_THREADS.glob("*")), dist.PrefixStore("gloo", self.store)
         # Beside a device's backend it carries only unions, for which a rank needs few of its peers.
+        gloo: Any = dist.ProcessGroupGloo
         is_lazy = "cpu:gloo" not in dist.get_backend_config()
         try:
-            group = _torch.gloo_group(store, self.rank, self.size, gloo_device(store, self.size, is_lazy), self.timeout)
+            device = gloo.create_device(hostname=self.address, lazy_init=is_lazy)
+            group = _torch.gloo_group(store, self.rank, self.size, device, self.timeout)
         except RuntimeError as error:
             raise DeepSpeedExtError(
                 "The ranks' hosts could not connect over gloo. Unless a rank has died, set GLOO_SOCKET_IFNAME to the "
@@ -71,19 +80,22 @@ class Hosts:
 
     def union(self, bits: int, length: int, purpose: object) -> int:
         """Bitwise or of `length` bytes over all ranks, in log2(size) exchanges with ranks ever further away."""
-        gloo, distance = self._gloo, 1
+        distance = 1
         while distance < self.size:
             outbox, inbox = bytearray(bits.to_bytes(length, "little")), bytearray(length)
             source, target = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+            gloo, self.awaited = self._gloo, source
             try:
                 receive = gloo.recv([torch.frombuffer(inbox, dtype=torch.uint8)], source, _UNION_TAG)
                 send = gloo.send([torch.frombuffer(outbox, dtype=torch.uint8)], target, _UNION_TAG)
                 receive.wait(self.timeout)
+                self.awaited = target  # a send ends only once its receive has begun
                 send.wait(self.timeout)
             except RuntimeError as error:
                 raise self.lost_contact(purpose, [source]) from error
             bits |= int.from_bytes(inbox, "little")
             distance *= 2
+        self.awaited = None
         return bits
 
     def all_gather(self, own: bytes) -> list[bytes]:
@@ -102,8 +114,8 @@ class Hosts:
     def lost_contact(self, purpose: object, awaited: list[int]) -> DeepSpeedExtError:
         return DeepSpeedExtError(
             f"Rank {self.ranks[self.rank]} was about to {purpose} and lost contact while waiting for "
-            f"{self.listing(awaited)}: some rank died, or stalled for more than the "
-            f"{self.timeout.total_seconds():g} s of init_distributed's timeout."
+            f"{self.listing(awaited)}: some rank died, ran out of batches outside engine.join(), or stalled for more "
+            f"than the {self.timeout.total_seconds():g} s of init_distributed's timeout."
         )
 
     def listing(self, members: list[int]) -> str:
@@ -124,7 +136,7 @@ class Hosts:
 
 
 class _Transfer:
-    """In a replayed pass no check comes first, so this is where a rank finds that another has gone."""
+    """In a replayed pass no exchange comes first, so this is where a rank finds that another has gone."""
 
     def __init__(self, hosts: Hosts, peer: int, start: Callable[[], Any]) -> None:
         self._hosts, self._peer = hosts, peer

@@ -1,4 +1,4 @@
-"""What ranks compare in a check. The sentences are for messages only."""
+"""What ranks compare in an exchange. The sentences are for messages only."""
 
 import enum
 import functools
@@ -8,18 +8,14 @@ from typing import Any, NamedTuple
 
 class Kind(enum.Enum):
     START = "start the engine"
-    RUN = "run {}"
-    RUN_BACKWARD = "run the backward of {}"
     BACKWARD = "run backward"
-    READ_PARAM = "read {!r} in {}"
-    GATHER = "gather {} parameters (checksum {})"
-    REFRESH = "gather frozen parameters again"
+    GATHER = "gather weights"
+    WRITE = "write to weights"
     HOOK_WHOLES = 'call "full" hooks (selection {})'
     REDUCE = "reduce gradients"
-    REDUCE_MIDWAY = "reduce gradients in the middle of backward"
     REDUCE_ON_REQUEST = "reduce gradients on request"
     LEAVE_COALESCING = "leave coalesce_grad_reduction()"
-    CONTINUE_READING = "go on with {} at {}"
+    READ = "call {}"
     DROP = "drop the gradients with zero_grad()"
     DISCARD = "discard the window"
     CHECK_OVERFLOW = "check the gradients"
@@ -31,12 +27,13 @@ class Kind(enum.Enum):
     STEP_OWNED = "step whole parameters"
     FINISH_OWNED = "finish the step on whole parameters"
     READ_STATE = "read the optimizer's {} of {}"
-    END_PASS = "end this pass through the model"
-    GO_ON = "go on"
+    END_FORWARD = "end its forward pass"
+    JOIN = "leave engine.join()"
+    STAY_JOINED = "wait at the end of engine.join()"
 
 
 class Vote(enum.IntFlag):
-    """What may differ between the ranks. A check tells each whether it holds on any."""
+    """What may differ between the ranks. An exchange tells each whether it holds on any."""
 
     NONE = 0
     MID_PASS = enum.auto()  # more collectives of this pass are to come
@@ -46,15 +43,21 @@ class Vote(enum.IntFlag):
     HAS_STEP_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
     HOLDS_UNREDUCED = enum.auto()
-    RAISES_ALONE = enum.auto()  # if the ranks differ, this one raises and the others go on
+    NEEDS_WEIGHTS = enum.auto()
+    OPTIONAL = enum.auto()  # if the ranks differ, this one goes on alone
+    ALONE = enum.auto()  # never cast: the answer to either of those two, where the others do not take part
+    ABSENT = enum.auto()  # a deputy casts this ballot
+    READS_UNREDUCED = enum.auto()  # at the store barrier, where ranks that hold only reduced gradients must come too
+    JOINED = enum.auto()
+    MISSED_UPDATES = enum.auto()  # its program has, while it was joined
+    FAILED = enum.auto()  # its forward pass has raised
+    OWES_BACKWARD = enum.auto()  # of the schedule that the ranks have agreed on
+    BEGAN_BACKWARD = enum.auto()
+    SCHEDULE_FITS = enum.auto()
+    SCHEDULE_FAILS = enum.auto()
 
 
-_USE_A_LEAF = (
-    "Under ZeRO-3 all ranks must gather the same modules in the same order. Mark the module that chooses between them "
-    "as a leaf, so that it is gathered whole: call deepspeed.utils.set_z3_leaf_modules(model, [TheModuleClass]) "
-    'before initialize, or list its name under "zero_optimization": {"leaf_module": {"names": [...]}}.'
-)
-ADVICE: dict[Kind, str] = dict.fromkeys([Kind.RUN, Kind.RUN_BACKWARD, Kind.READ_PARAM], _USE_A_LEAF)
+CAN_GO_ALONE = Vote.NEEDS_WEIGHTS | Vote.OPTIONAL
 
 
 class Op:
@@ -72,7 +75,7 @@ class Op:
 
 
 class Agreed(NamedTuple):
-    """What a rank brings to a check, and then the unions of that over all ranks."""
+    """What a rank brings to an exchange, and then the unions of that over all ranks."""
 
     votes: Vote
     members: int = 0  # a bit set

@@ -1,184 +1,289 @@
-"""Runs a pass's collectives: after a check each, or from a schedule. See Note [Schedules] in schedule.py."""
+"""Starts our collectives in one order on all ranks. See Note [Exchanges] in ballot.py and Note [Schedules]."""
 
 import collections
 import functools
-import time
-from collections.abc import Callable, Hashable
+import itertools
+import json
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from ..errors import RankMismatchError
-from .checks import Checks
+from .ballot import Move, Tally, decide
+from .foreign import ForeignCollectives
 from .group import CommGroup
 from .hosts import Hosts
-from .ops import ADVICE, Agreed, Kind, Op, Vote
-from .schedule import Entry, Launcher, Pass, Schedules
+from .mismatch import describe_mismatch
+from .ops import CAN_GO_ALONE, Agreed, Kind, Op, Vote
+from .presence import Presence
+from .schedule import Entry, Fit, Launcher, Part, Pass, Replay, Schedules
+from .server import Server
+from .store_barrier import StoreBarrier
+from .suppliers import Supplier, Suppliers
 from .world import one_per_world
 
-_END_PASS = Op(Kind.END_PASS)
-_LONGEST_LOG = 4096
-GRACE = 10.0  # seconds for which a rank that has left waits for the others to come back from the program's code
+_VOTE_OF_FIT = {Fit.EXACTLY: Vote.SCHEDULE_FITS, Fit.WITH_STAND_INS: Vote.NONE, Fit.NOT: Vote.SCHEDULE_FAILS}
 
 
-class RankSync(Checks):
-    """Owns the pass under way, and what is left of the schedule that the ranks have agreed to replay."""
+class RankSync:
+    """Owns the pass under way, its replay, and the log of what all ranks must have done since they last agreed."""
 
-    def __init__(self, hosts: Hosts) -> None:
-        super().__init__(hosts)
+    def __init__(self, hosts: Hosts, server: Server, foreign: ForeignCollectives) -> None:
+        self.hosts, self._server, self._foreign = hosts, server, foreign
+        self.presence = Presence(hosts, server, foreign)
+        self.barrier, self.suppliers = StoreBarrier(hosts, self.presence), Suppliers(hosts)
+        self.replayed = 0  # launches that needed no exchange
         self._pass: Pass | None = None
-        self._agreed_rest: collections.deque[Entry] | None = None  # None unless the ranks are replaying
-        self._segment_reached = 0
-        self._owed: collections.deque[Callable[[], None]] = collections.deque()  # stand-ins that others wait for
-        self.replayed = 0  # launches that needed no check
+        self._replay: Replay | None = None
+        self._owed: collections.deque[Callable[[], None]] = collections.deque()  # agreed on, and not yet started
+        self._log: list[Op] = []
+        self._failure = Vote.NONE
+        self._groups: set[CommGroup] = set()
+        self._engines = itertools.count()
 
     @staticmethod
     def of(group: CommGroup) -> "RankSync":
         """One for all engines on the same ranks, so that any two operations can be told apart."""
-        return one_per_world((RankSync, group.hosts), lambda: RankSync(group.hosts))
+        hosts = group.hosts
+        return one_per_world((RankSync, hosts), lambda: RankSync(hosts, Server(hosts), ForeignCollectives()))
 
-    def begin_pass(self, schedules: Schedules, kind: Hashable, position: int) -> None:
-        self.end_pass()
-        self._pass = Pass(schedules, kind, position) if self.hosts.size > 1 else None
+    def add_engine(self, groups: Iterable[CommGroup]) -> int:
+        """From now on, ranks must have started equally many collectives on these. Returns the engine's number."""
+        self._groups.update(groups)
+        return next(self._engines)
 
-    def is_in_pass(self) -> bool:
-        return self._pass is not None
+    # The pass
+
+    def begin_forward(self, schedules: Schedules, kind: Hashable, position: int) -> None:
+        self._begin_pass(schedules, kind, position, Part.FORWARD)
+
+    def end_forward(self, expects_backward: bool) -> None:
+        """The program's own code follows."""
+        self._drain()
+        if self.presence.is_alerted():
+            self.check(Op(Kind.END_FORWARD), Vote.OPTIONAL)
+        if self._pass is not None and self._pass.part is Part.FORWARD:
+            self._pass.part = Part.BETWEEN
+            if not expects_backward:
+                self.end_pass()
+
+    def abandon_forward(self) -> None:
+        """It has raised. The other ranks get an error if this one calls `discard` next, and otherwise go on."""
+        self._failure, self._pass = Vote.FAILED, None
+        if self._replay is not None:
+            self.presence.alert()
+        self._drain()
+
+    def begin_backward(self, schedules: Schedules, op: Op, position: int, reduces: bool) -> None:
+        """`op` has whatever the backward's collectives depend on."""
+        current, replay = self._pass, self._replay
+        if current is None or current.part is Part.FORWARD or (current.part is Part.BETWEEN and not reduces):
+            self._begin_pass(schedules, op.digest, position, Part.BACKWARD)
+            return
+        current.part = Part.BACKWARD
+        if replay and replay.of is current and replay.backward and replay.backward[0].op.digest == op.digest:
+            replay.begin_backward()
+            self.presence.standing = Vote.BEGAN_BACKWARD
+        if not self.follow(lambda entry: entry.op.digest == op.digest):
+            current.add(Entry(op, Part.BACKWARD))
 
     def end_pass(self) -> None:
-        if self._agreed_rest is not None:
-            self._check_off_schedule(_END_PASS)
+        self._drain()
         if self._pass is not None:
             self._pass.finish()
             self._pass = None
 
-    def end_segment(self) -> None:
-        """The program's own code follows."""
-        self.progress.user_code_follows()
-        if (current := self._pass) is None or not current.has_begun_segment():
-            return
-        if self._agreed_rest and self._agreed_rest[0].segment > current.segment and not self._owed:
-            self.progress.end_segment(current.segment)
-        elif self._agreed_rest is not None:
-            self._check_off_schedule(_END_PASS)
-        current.segment += 1
+    def forget_pass(self) -> None:
+        """What it launches is no guide to the next."""
+        self._pass = None
 
-    def mark(self, op: Op) -> None:
-        """A turn that the schedule depends on, though ranks that are not replaying need not take it alike."""
-        if (current := self._pass) is None:
-            return
-        if self._agreed_rest is not None and self._follow(op, None) is None:
-            self._check_off_schedule(op)
-        if self._agreed_rest is not None:
-            self._agreed_rest.popleft()
-        current.add(Entry(op, current.segment))
-
-    def log(self, op: Op) -> None:
-        self.mark(op)
-        super().log(op)
-        if len(self._log) >= _LONGEST_LOG and self._agreed_rest is None:
-            self._check_off_schedule(Op(Kind.GO_ON))
-
-    def check(self, op: Op, votes: Vote = Vote.NONE, members: int = 0, most_members: int = 0) -> Agreed:
-        """Ends the pass: what follows such a check is never replayed."""
-        agreed = self._check_off_schedule(op, votes, members, most_members)
+    def _begin_pass(self, schedules: Schedules, kind: Hashable, position: int, part: Part) -> None:
         self.end_pass()
-        return agreed
+        self._pass = Pass(schedules, kind, position, part) if self.hosts.size > 1 else None
 
-    def run(
-        self,
-        op: Op,
-        owner: object,
-        launcher: Launcher,
-        offer: Agreed,
-        most_members: int = 0,
-        accepts: Callable[[Agreed], bool] = lambda agreed: True,
-    ) -> Agreed:
-        """Launch what the ranks agree on: now, given each one's `offer`, or in the schedule, if this rank `accepts`."""
-        entry = self._follow(op, owner) if self._agreed_rest is not None else None
-        if self._agreed_rest and entry is not None and entry.agreed is not None and accepts(entry.agreed):
-            self._agreed_rest.popleft()
-            self.replayed += 1
-        else:
-            segment = self._pass.segment if self._pass else 0
-            entry = self._agree(Entry(op, segment, owner, offer, launcher), most_members)
-        assert entry.agreed is not None
-        if self._pass is not None:
-            self._pass.add(entry)
-        items = launcher.plan(entry.agreed)
-        for position, item in enumerate(items):
-            try:
-                launcher.start(item)
-            except BaseException:
-                self._owed += [functools.partial(launcher.stand_in, each) for each in items[position:]]
-                raise
-        return entry.agreed
+    # Replaying
 
-    def _follow(self, op: Op, owner: object) -> Entry | None:
-        assert self._pass is not None
-        entry = None if self._owed else self._pass.expected(op, owner)
-        if entry is not None and entry.segment > self._segment_reached:
-            self._segment_reached = entry.segment
-            self.progress.begin_segment(entry.segment)
+    def is_replaying(self) -> bool:
+        """And in the part of the pass that the due entries belong to."""
+        replay = self._replay
+        if replay is None or replay.of is not self._pass or replay.of.forecast is None:
+            return False
+        return replay.of.part is Part.FORWARD or (replay.of.part is Part.BACKWARD and not replay.backward)
+
+    def is_scheduled(self, fits: Callable[[Entry], object]) -> bool:
+        return self._replay is not None and any(map(fits, self._replay.due))
+
+    def follow(self, fits: Callable[[Entry], object], may_skip: bool = False) -> Entry | None:
+        """Launches the schedule's next entry if it `fits`. With `may_skip`, all up to the first one that does."""
+        replay = self._replay
+        if replay is None or not replay.due or self._owed:
+            return None
+        if not fits(replay.due[0]):
+            if not may_skip or not self.is_scheduled(fits):
+                return None
+            while not fits(replay.due[0]):
+                self._stand_in(replay)
+        self.replayed += 1
+        return self._launch_next(replay)
+
+    def _stand_in(self, replay: Replay) -> None:
+        replay.fit = Fit.WITH_STAND_INS if replay.fit is Fit.EXACTLY else replay.fit
+        self._launch_next(replay)
+
+    def _launch_next(self, replay: Replay) -> Entry:
+        entry = replay.due.popleft()
+        if replay.of is self._pass:
+            replay.of.add(entry)
+        self._launch(entry)
         return entry
 
-    def _agree(self, offer: Entry, most_members: int) -> Entry:
-        assert offer.agreed is not None
-        current, votes = self._pass, offer.agreed.votes
-        can_replay = self._agreed_rest is None and Vote.HOOKS_BUCKETS not in votes
-        forecast = current.forecast if current and can_replay and current.expected(offer.op, offer.owner) else None
-        proposal = hash((forecast.digest, len(current.entries))) if current and forecast else 0
-        self._leave(offer.op)
-        agreed, is_accepted = self._exchange(offer.op, offer.agreed, most_members, proposal)
-        if Vote.HOOKS_BUCKETS in agreed.votes:  # hooks must get each gradient in one piece, which only checks ensure
-            self._pass = None
-        elif Vote.MID_PASS not in agreed.votes:
-            self.end_pass()
-        elif current and forecast and is_accepted:
-            self._agreed_rest = collections.deque(forecast.entries[len(current.entries) + 1 :])
-            self._segment_reached = current.segment
-        return offer._replace(agreed=agreed)
-
-    def _check_off_schedule(self, op: Op, votes: Vote = Vote.NONE, members: int = 0, most_members: int = 0) -> Agreed:
-        self._leave(op)
-        return super().check(op, votes, members, most_members)
-
-    def _leave(self, op: Op) -> None:
-        """Start all that the other ranks may still start before their next check."""
-        self._start_owed()
-        if (rest := self._agreed_rest) is None:
-            return
-        assert self._pass is not None
-        self._pass.forecast, started = None, self._started()
-        left_midway = bool(rest) and rest[0].segment == self._segment_reached
-        while rest:
-            if rest[0].segment > self._segment_reached and not self._another_rank_goes_on(op, left_midway):
-                break
-            *_, agreed, launcher = rest.popleft()
+    def _launch(self, *entries: Entry) -> None:
+        for _, _, agreed, launcher in entries:
             if agreed is not None and launcher is not None:
-                self._owed += [functools.partial(launcher.stand_in, item) for item in launcher.plan(agreed)]
-                self._start_owed()
-        self._agreed_rest = None
-        self._pass.schedules.note_replay(was_wasteful=self._started() != started)
-
-    def _start_owed(self) -> None:
+                self._owed += [functools.partial(launcher.start, item) for item in launcher.plan(agreed)]
         while self._owed:
             self._owed[0]()
             self._owed.popleft()
 
-    def _another_rank_goes_on(self, op: Op, left_midway: bool) -> bool:
-        """Waits until some rank has begun the next segment, or all are at the check."""
-        progress, hosts, start = self.progress, self.hosts, time.monotonic()
+    def _drain(self) -> None:
+        """Starts all that the other ranks may start before their next exchange."""
+        self._launch()
+        while self._replay is not None and self._replay.due:
+            self._stand_in(self._replay)
+
+    # Agreeing
+
+    def log(self, op: Op) -> None:
+        """Records something that all ranks must do alike, to be compared when they next agree."""
+        self._log.append(op)
+
+    def check(self, op: Op, votes: Vote = Vote.NONE, members: int = 0, most_members: int = 0) -> Agreed:
+        """Ends the pass, and raises unless all ranks are about to do `op`. An `OPTIONAL` one gets `ALONE` instead."""
+        self.end_pass()
+        return self._agree(op, Agreed(votes, members), most_members)
+
+    def check_until_all_come(self, op: Op) -> None:
+        """Ranks that are at something else get an error, and may follow."""
+        failure = self._failure
         while True:
-            posted, waited = progress.await_check(self._segment_reached), time.monotonic() - start
-            if any(position.has_begun(self._segment_reached + 1) for position in posted.values()):
-                self._segment_reached += 1
-                return True
-            absent = sorted(set(range(hosts.size)) - {m for m, position in posted.items() if position.is_in_check})
-            if not absent:
-                return False
-            through = [m for m in absent if m in posted and posted[m].has_ended(self._segment_reached)]
-            if through and left_midway and waited > GRACE:
-                raise RankMismatchError(
-                    f"Ranks took different paths: {hosts.listing([hosts.rank])} went to {op}, and "
-                    f"{hosts.listing(through)} kept to the path of the earlier passes. {ADVICE.get(op.kind, '')}"
-                )
-            if waited > hosts.timeout.total_seconds():
-                raise hosts.lost_contact(op, absent)
-            time.sleep(min(0.1, 1e-4 * hosts.size + waited / 10))
+            try:
+                self.check(op, failure)
+            except RankMismatchError:
+                continue
+            return
+
+    def run(self, op: Op, launcher: Launcher, offer: Agreed, most_members: int) -> Agreed:
+        """Launches what the ranks agree on, given each one's `offer`."""
+        return self._agree(op, offer, most_members, launcher)
+
+    def gather(self, supplier: Supplier, wants: int) -> Agreed:
+        """Launches a gather of what this rank or another wants. The result has `ALONE` if none can serve this one."""
+        offer = Agreed(Vote.NEEDS_WEIGHTS | Vote.MID_PASS, wants)
+        return self._agree(supplier.op, offer, 0, supplier.launcher, supplier)
+
+    def await_others(self) -> Op | None:
+        """For a rank inside `join` that is through. Returns what the others are about to do, unless all are through."""
+        agreed = self.check(Op(Kind.JOIN), Vote.JOINED)
+        return self._tell_joined(None) if Vote.ALONE in agreed.votes else None
+
+    def collect(self, value: Any) -> list[Any]:
+        """Every rank's JSON-like `value`. Only for ranks that know that all have come."""
+        own = json.dumps(value).encode()
+        return [value] if self.hosts.size == 1 else list(map(json.loads, self.hosts.all_gather(own)))
+
+    def _agree(
+        self, op: Op, offer: Agreed, most: int, launcher: Launcher | None = None, supplier: Supplier | None = None
+    ) -> Agreed:
+        self._prepare_exchange(offer.votes)
+        while True:
+            self._drain()
+            if offer.votes & CAN_GO_ALONE and (absent := self.presence.still_absent()):
+                return self._go_alone(absent)
+            tally, move, launches = self._exchange(op, offer, most, launcher, supplier)
+            if launches:
+                self._record_and_launch(launches, tally)
+            own = next((entry.agreed for entry in launches if entry.op is op), None)
+            if move is Move.GO_ON and own is not None:
+                return own
+            if move is Move.GATHER and supplier is not None:
+                return own or self._go_alone(tally.votes)
+            if move in (Move.GO_ON, Move.GO_ALONE) or (move is Move.TELL_JOINED and Vote.JOINED in offer.votes):
+                return self._go_alone(tally.votes)
+            if move is Move.TELL_JOINED:
+                self._tell_joined(op)
+            elif move is Move.CATCH_UP and self._replay is not None:
+                self._replay.begin_backward()
+                self._replay.fit, self.presence.standing, self._pass = Fit.NOT, Vote.BEGAN_BACKWARD, None
+
+    def _prepare_exchange(self, votes: Vote) -> None:
+        if self.hosts.size > 1 and not self._server.is_running:
+            self.presence.start()
+        if self._pass is not None and self._pass.part is Part.BETWEEN:
+            self.end_pass()
+        if (replay := self._replay) is not None and replay.of is self._pass and Vote.MID_PASS in votes:
+            self._drain()
+            replay.fit, replay.of.forecast = Fit.NOT, None
+
+    def _exchange(
+        self, op: Op, offer: Agreed, most: int, launcher: Launcher | None, supplier: Supplier | None
+    ) -> tuple[Tally, Move, list[Entry]]:
+        """One exchange, and what it takes to learn what is to be launched."""
+        current, log = self._pass, [] if offer.votes & CAN_GO_ALONE else self._log
+        part = current.part if current else Part.BETWEEN
+        request = hash((*(logged.digest for logged in log), op.digest, offer.digest if supplier else 0))
+        proposal = current.proposal() if current and Vote.HOOKS_BUCKETS not in offer.votes else 0
+        votes = offer.votes | _VOTE_OF_FIT[self._replay.fit] if self._replay else offer.votes
+        with self.presence.exchanging(op, offer.votes):
+            tally = self.presence.cast(op, votes, request, offer.digest, proposal, self._started())
+            move = decide(offer.votes | self.presence.standing, tally)
+            if not tally.is_void:
+                self._end_replay(tally.votes)
+            chosen: list[tuple[Op, Launcher | None, int]] = []
+            if move is Move.RAISE:
+                told = describe_mismatch(self.hosts, self.collect, self._started(), [*log, op])
+                self._log.clear()
+                raise told
+            if move is Move.GATHER:
+                pooled = self.suppliers.pool(supplier, offer.members, op)
+                chosen = [(each.op, each.launcher, members) for each, members in pooled]
+                move = Move.ASK_AGAIN if supplier and chosen and all(each[0] is not op for each in chosen) else move
+            elif move is Move.GO_ON and supplier is not None:
+                chosen = [(op, launcher, members) for members in [supplier.choose(offer.members, True)] if members]
+            elif move is Move.GO_ON:
+                members = offer.members if tally.same_members else self.hosts.union(offer.members, -(-most // 8), op)
+                chosen = [(op, launcher, members)]
+                log.clear()
+                if Vote.MID_PASS not in tally.votes:
+                    self._foreign.rebase()
+                    self._failure = Vote.NONE
+        tally = tally._replace(same_proposal=tally.same_proposal and proposal != 0)
+        return tally, move, [Entry(each, part, Agreed(tally.votes, bits), how) for each, how, bits in chosen]
+
+    def _record_and_launch(self, entries: list[Entry], tally: Tally) -> None:
+        current = self._pass
+        if Vote.HOOKS_BUCKETS in tally.votes:  # hooks must get each gradient in one piece, which only exchanges ensure
+            self._pass = None
+        elif Vote.MID_PASS not in tally.votes:
+            self.end_pass()
+        elif current is not None:
+            for entry in entries:
+                current.add(entry)
+            if tally.same_proposal and current.forecast is not None and len(entries) == 1:
+                self._replay = Replay(current)
+                self.presence.standing = Vote.OWES_BACKWARD if self._replay.backward else Vote.NONE
+        self._launch(*entries)
+
+    def _end_replay(self, votes: Vote) -> None:
+        if (replay := self._replay) is not None:
+            replay.of.schedules.note_replay(Vote.SCHEDULE_FAILS in votes or Vote.SCHEDULE_FITS not in votes)
+            self._replay, self.presence.standing = None, Vote.NONE
+
+    def _go_alone(self, votes: Vote) -> Agreed:
+        self.forget_pass()
+        return Agreed(votes | Vote.ALONE)
+
+    def _tell_joined(self, op: Op | None) -> Op | None:
+        told = filter(None, self.collect(op and [op.kind.name, op.engine]))
+        return next((Op(Kind[kind], engine=engine) for kind, engine in told), None)
+
+    def _started(self) -> int:
+        return sum(group.started for group in self._groups)

@@ -11,8 +11,9 @@ from typing import Any
 
 from ..errors import RankMismatchError
 from ..log import logger
-from . import progress
+from . import presence
 from .hosts import Hosts
+from .ops import Vote
 
 _PATIENCE = 0.5  # seconds between looks at whether an absent rank has gone on with training
 
@@ -20,19 +21,19 @@ _PATIENCE = 0.5  # seconds between looks at whether an absent rank has gone on w
 class StoreBarrier:
     """Owns the numbering of the calls. The last rank to come reads all answers, and the others only its verdict."""
 
-    def __init__(self, hosts: Hosts, own_progress: progress.Progress) -> None:
-        self._hosts, self._progress = hosts, own_progress
+    def __init__(self, hosts: Hosts, own_presence: presence.Presence) -> None:
+        self._hosts, self._presence = hosts, own_presence
         self._number = self._oldest_kept = 0
 
-    def attend(self, call: str, answer: Any, timeout: float | None = None) -> list[Any]:
+    def attend(self, call: str, answer: Any, timeout: float | None = None, votes: Vote = Vote.NONE) -> list[Any]:
         """Return every rank's JSON-like `answer`, or raise if some rank does not come."""
         hosts = self._hosts
         if hosts.size == 1:
             return [answer]
-        self._progress.user_code_follows()
         while True:
             number, self._number = self._number, self._number + 1
-            verdict = self._await_verdict(number, call, answer, timeout)
+            with self._presence.calling(number, votes):
+                verdict = self._await_verdict(number, call, answer, timeout)
             if "usual" in verdict:
                 self._oldest_kept = number
                 return [verdict["others"].get(str(member), verdict["usual"]) for member in range(hosts.size)]
@@ -66,13 +67,13 @@ class StoreBarrier:
             now = time.monotonic()
             if (is_first or now - start > limit) and now - last_look > min(_PATIENCE, limit):
                 absent = sorted(set(range(hosts.size)) - set(self._answers(number)))
-                if absent and self._progress.is_ahead(absent[0]):
+                if absent and self._presence.has_gone_on(absent[0]):
                     return self._decide(number, {"absent": absent, "why": "went on with training instead"})
                 if absent and now - start > limit:
                     return self._decide(number, {"absent": absent, "why": f"did not call it within {limit:g} s"})
-                if absent and last_look - start <= progress.WARN_AFTER < now - start:
+                if absent and last_look - start <= presence.WARN_AFTER < now - start:
                     message = "deepspeed_ext: %s must be called on every rank, and has waited %g s for %s. It waits on."
-                    logger.warning(message, call, progress.WARN_AFTER, hosts.listing(absent))
+                    logger.warning(message, call, presence.WARN_AFTER, hosts.listing(absent))
                 last_look = now
             time.sleep(min(0.05, 2e-5 * hosts.size + (now - start) / 10))
         return dict(json.loads(hosts.store.get(f"{number}/verdict")))

@@ -52,6 +52,9 @@ class Streams:
             work()
             return self.record().wait
 
+    def current(self) -> Any:
+        return torch.accelerator.current_stream() if self.exist else None
+
     def record(self) -> Any:
         event = torch.Event(self._device)
         event.record()  # on the current stream, which would take longer to look up

@@ -53,7 +53,7 @@ class Gradients(GradientReader):
                 raise ArgumentError(f"The gradient of {name} must have shape {tuple(shape)}, not {tuple(value.shape)}.")
             return {name: tensor}
 
-        request = self._request("set", choose, detail=lambda: self._fingerprint(value))
+        request = self._request("set", choose, detail=lambda: self._fingerprint(value), needs_all=True)
         everyone = self._comm.group
         is_shared = all(layout.group.size == everyone.size for layout in request.layouts.values())  # experts are not
         if is_shared and not all(_are_close(request.details[0], other) for other in request.details):
@@ -81,7 +81,7 @@ class Gradients(GradientReader):
             return f", alpha={float(number):.6g}"
 
         window, kernels = self._window, self._comm.kernels
-        own, others = self._request_with(other, "add", select, describe, may_be_empty=True)
+        own, others = self._request_with(other, "add", select, describe, is_write=True)
         window.sync(Op(Kind.ADD), Vote.HAS_GRADIENTS)
         for bucket, names in self._grad_values.buckets(own):
             sources = [others.layouts[name] for name in names]
@@ -101,6 +101,7 @@ class Gradients(GradientReader):
             for layout, part in zip(bucket.layouts, parts, strict=True):
                 store = window.reducer.reduced.own_part(layout)
                 store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
+        window.reducer.shelf.publish()
         window.hooks.edited.update(own.layouts.values())
         self._rules.note_addition()
 

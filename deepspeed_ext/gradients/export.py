@@ -6,12 +6,12 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError, DeepSpeedExtError, UnsupportedError
 from ..log import listing
 
@@ -37,12 +37,16 @@ def check_can_save(folder: object) -> None:
         raise UnsupportedError("grads.save() needs the safetensors package: pip install safetensors.")
 
 
-def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, rank_sync: RankSync) -> None:
-    """Every rank runs `grads` to its end, whatever happens to a writer, and then all learn the outcome."""
-    rank = torch.distributed.get_rank()
+def save(
+    folder: str | os.PathLike[str], grads: Gradients, rank: int | None, collect: Callable[[Any], list[Any]]
+) -> None:
+    """Every rank runs `grads` to its end, whatever happens to a writer, and then all learn the outcome.
+
+    `rank` names the part of the model that this rank writes, if any.
+    """
     target = Path(folder) / f"rank{rank}" if rank else Path(folder)
     problem = None
-    if is_writer:
+    if rank is not None:
         try:
             _check_holds_no_weights(Path(folder))
             _write(target, grads)
@@ -50,7 +54,7 @@ def save(folder: str | os.PathLike[str], grads: Gradients, is_writer: bool, rank
             problem = f"rank {rank} could not write to {target}: {error}"
     for _ in grads:
         pass
-    if problems := list(filter(None, rank_sync.collect(problem))):
+    if problems := list(filter(None, collect(problem))):
         raise DeepSpeedExtError(f"grads.save() failed: {'; '.join(problems)}")
 
 

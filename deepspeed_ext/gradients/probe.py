@@ -66,7 +66,9 @@ class ProbeReader(GradientReader):
             return params
 
         is_sharded = any(layout.group.size > 1 for layout in self._window.layouts)
-        request = self._request("", common, call=call) if is_sharded else self._own_request(call, common())
+        request = (
+            self._request("", common, call=call, needs_all=True) if is_sharded else self._own_request(call, common())
+        )
         batches = [
             {name: request.layouts[name] for name in batch if name in request.layouts}
             for batch in self._grad_values.batches(request)

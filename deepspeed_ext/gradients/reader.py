@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from .statistics import NO_ELEMENTS, GradStats, combine, grad_stats
 from .values import Request, WindowValues
 from .window import Contents, Window
 
+T = TypeVar("T")
+
 
 class Shard(NamedTuple):
     """`values` are the elements of the flattened gradient from `offset` on."""
@@ -31,7 +33,7 @@ class Shard(NamedTuple):
 class GradientReader:
     """Gradients in fp32 and the parameter's true shape, neither loss-scaled nor clipped.
 
-    Every rank must make the same calls, with the same arguments.
+    Any rank may read reduced gradients alone. For unreduced ones, every rank must make the same call.
     """
 
     def __init__(self, window: Window, param_index: ParamIndex, label: str) -> None:
@@ -89,6 +91,13 @@ class GradientReader:
         own, others = self._request_with(other, "dot", select)
         if not own.layouts:
             return 0.0
+        if own.is_alone:
+            pairs = zip(self._wholes(own), other._wholes(others), strict=True)
+            return sum(
+                float(torch.sum(a * b, dtype=torch.float64))
+                for (_, a), (_, b) in pairs
+                if a is not None and b is not None
+            )
         (first, ours), (second, theirs) = (self, own), (other, others)
         if _is_sharded(ours) and not _is_sharded(theirs):
             (first, ours), (second, theirs) = (second, theirs), (first, ours)
@@ -124,7 +133,7 @@ class GradientReader:
             self._window.phases.require(f"{self._label}.gathered()", phase.BORROW)
             return self._select(select)
 
-        request = self._request("gathered", choose, f", writeback={bool(writeback)}")
+        request = self._request("gathered", choose, f", writeback={bool(writeback)}", needs_all=bool(writeback))
         params = list(request.params.values())
         with self._window.borrow_grads():
             with self._window.storage.gathered_params(params), _fp32_grads(params):
@@ -133,9 +142,10 @@ class GradientReader:
                 yield
                 edited = {layout: layout.param.grad for layout in request.layouts.values() if writeback}
             device = self._comm.device
-            self._window.replace(
-                {layout: torch.zeros(layout.shape, device=device) if g is None else g for layout, g in edited.items()}
-            )
+            if writeback:
+                self._window.replace(
+                    {each: torch.zeros(each.shape, device=device) if g is None else g for each, g in edited.items()}
+                )
 
     def save(self, folder: str | os.PathLike[str], select: Select = None) -> None:
         """Write the whole gradients to `folder` as safetensors files with an index."""
@@ -147,9 +157,12 @@ class GradientReader:
         request = self._request("save", choose, f", folder={str(folder)!r}")
         everyone = self._comm.group
         # The first rank of each group writes, so the parts of a model-parallel model go to folders of their own.
-        own = {name for name in request.params if getattr(request.layouts.get(name), "group", everyone).rank == 0}
+        firsts = (name for name in request.params if getattr(request.layouts.get(name), "group", everyone).rank == 0)
+        own = set(request.params if request.is_alone else firsts)
         grads = ((name, grad) for name, grad in self._wholes(request, lambda ranks: ranks[0]) if name in own)
-        export.save(folder, grads, bool(own), self._comm.rank_sync)
+        if request.is_alone:
+            return export.save(folder, grads, everyone.ranks[0], lambda problem: [problem])
+        export.save(folder, grads, torch.distributed.get_rank() if own else None, self._comm.rank_sync.collect)
 
     def _check_readable(self, call: str) -> None:
         self._window.phases.require(call, phase.READ)
@@ -200,6 +213,7 @@ class GradientReader:
         arguments: str = "",
         detail: Callable[[], Any] = lambda: None,
         call: str | None = None,
+        needs_all: bool = False,
     ) -> Request:
         call = call or f"{self._label}.{method}"
         self._window.phases.require(f"{call}()", phase.REDUCE)  # the other ranks cannot be asked now
@@ -210,11 +224,26 @@ class GradientReader:
             described = name_arguments(params) + arguments
             return (params, self._layouts_for(params)), described, [self._holds_unreduced(), detail()]
 
-        chosen, answers = agree_on_call(self._comm.rank_sync, self._comm.call_timeout, call, prepare)
-        return Request(*chosen, any(unsynced for unsynced, _ in answers), [detail for _, detail in answers])
+        chosen, answers, is_alone = self._agree(call, prepare, [self], needs_all)
+        return Request(*chosen, any(unsynced for unsynced, _ in answers), [detail for _, detail in answers], is_alone)
+
+    def _agree(
+        self, call: str, prepare: Callable[[], tuple[T, str, Any]], readers: list["GradientReader"], needs_all: bool
+    ) -> tuple[T, list[Any], bool]:
+        """As `agree_on_call`, and says whether this rank goes on alone instead."""
+        rank_sync = self._comm.rank_sync
+        if not needs_all and not any(each._holds_unreduced() for each in readers):
+            result, described, detail = prepare()
+            if not any(each._holds_unreduced() for each in readers):  # the program may have added to `.grad`
+                op = Op(Kind.READ, f"{call}({described})", *(each._reducer.shelf.number for each in readers))
+                votes = rank_sync.check(op, Vote.OPTIONAL).votes
+                if Vote.READS_UNREDUCED not in votes:
+                    return result, [detail], Vote.ALONE in votes
+        votes = Vote.NONE if needs_all else Vote.READS_UNREDUCED
+        return *agree_on_call(rank_sync, self._comm.call_timeout, call, prepare, votes), False
 
     def _request_with(
-        self, other: Any, method: str, select: Select, arguments: Callable[[], str] = str, may_be_empty: bool = False
+        self, other: Any, method: str, select: Select, arguments: Callable[[], str] = str, is_write: bool = False
     ) -> tuple[Request, Request]:
         """Ours and `other`'s, for the selected parameters that both have. `arguments` checks and describes the rest."""
         call = f"{self._label}.{method}"
@@ -229,15 +258,16 @@ class GradientReader:
             params = {name: p for name, p in chosen.items() if self._has_gradient(p) and other._has_gradient(p)}
             if not params:
                 raise ArgumentError(f"{call}() found no selected parameter for which both have a gradient.")
-            for reader in (other,) if may_be_empty else (self, other):
+            for reader in (other,) if is_write else (self, other):
                 reader._check_readable(f"{call}()")
             layouts = [reader._layouts_for(params) for reader in (self, other)]
             averaged = any(layout.group.size > 1 for layout in layouts[1].values())
             described = f"{other._label}{' with average=False' * (not averaged)}{arguments()}, {name_arguments(params)}"
             return (params, layouts), described, [self._holds_unreduced(), other._holds_unreduced()]
 
-        (params, layouts), answers = agree_on_call(self._comm.rank_sync, self._comm.call_timeout, call, prepare)
-        own, others = (Request(params, layouts[i], any(answer[i] for answer in answers), []) for i in (0, 1))
+        readers = [each for each in (self, other) if isinstance(each, GradientReader)]
+        (params, layouts), answers, is_alone = self._agree(call, prepare, readers, needs_all=is_write)
+        own, others = (Request(params, layouts[i], any(answer[i] for answer in answers), [], is_alone) for i in (0, 1))
         return own, others
 
     def _without_layout(self, param: torch.Tensor) -> torch.Tensor | None:
@@ -259,28 +289,34 @@ class GradientReader:
         `resumable` names the call if the user's code runs between batches, and may leave the loop on some ranks.
         """
         for number, batch in enumerate(self._grad_values.batches(request)):
-            unsynced = request.unsynced
             if resumable and number:
-                unsynced = self._resume(f"{self._label}.{resumable}()", batch)
+                request = self._resume(f"{self._label}.{resumable}()", request, batch)
             layouts = [request.layouts[name] for name in batch if name in request.layouts]
-            wholes = self._grad_values.gather(layouts, unsynced, reader_among)
+            values = self._grad_values
+            wholes = (
+                values.gather_alone(layouts)
+                if request.is_alone
+                else values.gather(layouts, request.unsynced, reader_among)
+            )
             for name, param in batch.items():
                 yield (
                     name,
                     wholes.pop(request.layouts[name], None) if name in request.layouts else self._without_layout(param),
                 )
 
-    def _resume(self, call: str, batch: Named) -> bool:
-        """Whether some rank holds unreduced gradients now. All have made the call, so a check is enough."""
+    def _resume(self, call: str, request: Request, batch: Named) -> Request:
+        """The loop's body may have run a backward pass, and other ranks may have left the loop."""
         self._check_readable(call)
-        votes = Vote.RAISES_ALONE | Vote.HOLDS_UNREDUCED if self._holds_unreduced() else Vote.RAISES_ALONE
-        try:
-            agreed = self._comm.rank_sync.check(Op(Kind.CONTINUE_READING, call, name_arguments(batch)), votes)
-        except RankMismatchError as error:
-            raise RankMismatchError(f"Some rank left the loop over {call} and went on with training. {error}") from None
-        finally:
-            self._comm.rank_sync.progress.user_code_follows()
-        return Vote.HOLDS_UNREDUCED in agreed.votes
+        votes = Vote.HOLDS_UNREDUCED if self._holds_unreduced() else Vote.NONE
+        if request.is_alone:
+            votes |= Vote.ALONE
+        else:
+            votes = self._comm.rank_sync.check(Op(Kind.READ, call, name_arguments(batch)), votes | Vote.OPTIONAL).votes
+        if Vote.ALONE | Vote.HOLDS_UNREDUCED in votes:
+            raise RankMismatchError(
+                f"Some rank left the loop over {call} and went on with training. Unreduced gradients need every rank."
+            )
+        return request._replace(unsynced=Vote.HOLDS_UNREDUCED in votes, is_alone=Vote.ALONE in votes)
 
 
 def _is_sharded(request: Request) -> bool:

@@ -34,19 +34,23 @@ def measure(tensors: list[torch.Tensor], comm: CommContext, detailed: bool) -> t
 
 
 def combine(layouts: Sequence[ShardLayout], table: torch.Tensor) -> torch.Tensor:
-    """Join the ranks' rows, on the CPU, in one collective per process group. Every column but `MAX_ABS` is a sum."""
+    """Join the ranks' rows, on the CPU, in one collective per process group."""
     groups = dict.fromkeys(layout.group for layout in layouts)
     combined = torch.empty_like(table)
     for group in groups:
         rows = slice(None) if len(groups) == 1 else [i for i, layout in enumerate(layouts) if layout.group is group]
         if table.shape[1] > MAX_ABS:
-            stacked = group.stack(table[rows])
-            joined = stacked.sum(0)
-            joined[:, MAX_ABS] = stacked[:, :, MAX_ABS].amax(0)
-            combined[rows] = joined
+            combined[rows] = join_rows(group.stack(table[rows]))
         else:
             combined[rows] = group.total(table[rows])
     return combined.cpu()
+
+
+def join_rows(stacked: torch.Tensor) -> torch.Tensor:
+    """Along the first dimension. Every column but `MAX_ABS` is a sum."""
+    joined = stacked.sum(0)
+    joined[..., MAX_ABS] = stacked[..., MAX_ABS].amax(0)
+    return joined
 
 
 def grad_stats(row: Sequence[float], numel: int, loss_scale: float) -> GradStats:

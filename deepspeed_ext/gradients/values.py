@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import torch
 
 from ..reduction.bucket import Bucket, fill_buckets
-from ..reduction.gather import gather_buckets, start_gather
+from ..reduction.gather import gather_buckets, holders_of, read_alone, start_gather
 from ..reduction.layout import ShardLayout
 from .param_index import Named
-from .statistics import combine, measure
+from .statistics import combine, join_rows, measure
 from .window import Window
 
 
 class Request(NamedTuple):
-    """A call that all ranks have agreed on."""
+    """A call that all ranks have agreed on, or a read of reduced gradients that this rank makes alone."""
 
     params: Named
     layouts: dict[str, ShardLayout]  # frozen and empty parameters have none
     unsynced: bool  # some rank holds unreduced gradients
     details: list[Any]
+    is_alone: bool = False
 
 
 class WindowValues:
@@ -52,6 +53,8 @@ class WindowValues:
         layouts = list(request.layouts.values())
         if not layouts:
             return {}
+        if request.is_alone:
+            return dict(zip(request.layouts, self._measure_alone(layouts), strict=True))
         if request.unsynced:
             buckets = fill_buckets(layouts, self._batch_size)
             layouts = [layout for bucket in buckets for layout in bucket.layouts]
@@ -62,6 +65,27 @@ class WindowValues:
             table = measure(list(map(self._reducer.reduced.own_part, layouts)), self._comm, detailed)
         rows = dict(zip(layouts, combine(layouts, table).tolist(), strict=True))
         return {name: rows[layout] for name, layout in request.layouts.items()}
+
+    def _measure_alone(self, layouts: list[ShardLayout]) -> list[list[float]]:
+        """Each rank measures its own parts, so only the figures travel."""
+        reduced, shelves = self._reducer.reduced, self._comm.rank_sync.presence.shelves
+        own = [reduced.get(each) if each.replicated else reduced.own_part(each) for each in layouts]
+        parts = [reduced.own_part(each) if part is None else part for each, part in zip(layouts, own, strict=True)]
+        table = measure(parts, self._comm, detailed=True).tolist()
+        rows = {each.index: [row] for each, row in zip(layouts, table, strict=True)}
+        sharded = {each.index: each for each in layouts if not each.replicated}
+        for index, theirs in shelves.summaries(self._reducer.shelf, holders_of(sharded)):
+            rows[index] += theirs
+        return [join_rows(torch.tensor(each, dtype=torch.float64, device="cpu")).tolist() for each in rows.values()]
+
+    @torch.no_grad()
+    def gather_alone(self, layouts: list[ShardLayout]) -> dict[ShardLayout, torch.Tensor]:
+        sharded = {each.index: each for each in layouts if not each.replicated}
+        own = list(map(self._reducer.reduced.own_part, sharded.values()))
+        wholes = read_alone(sharded, own, self._reducer.shelf, self._comm, torch.float32)
+        found = self.gather([each for each in layouts if each.replicated], False, lambda ranks: None)
+        scale = 1 / self._window.storage.loss_scale()
+        return found | {each: whole.mul_(scale) for each, whole in zip(sharded.values(), wholes, strict=True)}
 
     def batches(self, request: Request) -> Iterator[Named]:
         batch: Named = {}
@@ -81,7 +105,7 @@ class WindowValues:
     ) -> dict[ShardLayout, torch.Tensor]:
         device, scale = self._comm.device, 1 / self._window.storage.loss_scale()
         kernels = self._comm.kernels
-        if not unsynced and all(layout.replicated for layout in layouts):
+        if layouts and not unsynced and all(layout.replicated for layout in layouts):
             copies = [torch.empty(layout.shape, dtype=torch.float32, device=device) for layout in layouts]
             filled = self._reducer.reduced.filled(layouts)
             stores = [filled[each] if each in filled else copies[0].new_zeros(each.shape) for each in layouts]

@@ -104,7 +104,7 @@ class Window:
         if layout.numel and (grad := layout.param.grad) is not None and not grad.numel() and self.phases.owns_grad():
             self.fail(
                 f"{layout.name} was used outside its module's forward, where ZeRO-3 has it partitioned. Call "
-                "engine.grads.discard(), and compute with deepspeed_ext.full_param(param) instead, on every rank."
+                "engine.grads.discard(), and compute with deepspeed_ext.full_param(param) instead."
             )
         if not self.phases.has_pass():
             self.on_stray_gradient(layout)
@@ -129,7 +129,7 @@ class Window:
         else:
             self.reducer.hold_back()
             self.phases.set_pass(None)
-        self._hand_back()
+        self._view.show()
 
     @torch.inference_mode(False)  # what it allocates outlives the caller's mode
     def sync(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
@@ -138,7 +138,7 @@ class Window:
         self._view.withdraw()
         self._begin_reducer(sync=True)
         union = self._flush(op, votes | Vote.HAS_GRADIENTS if self.is_open else votes, None)
-        self._hand_back()
+        self._view.show()
         return union
 
     def take_back(self) -> None:
@@ -168,6 +168,7 @@ class Window:
         """Make `wholes` the window's gradients."""
         with self.borrow_grads():
             self.reducer.overwrite(wholes, self.storage.loss_scale())
+            self.reducer.shelf.publish()
             for layout in wholes:
                 self._view.stop_withholding(layout)
         self.hooks.edited.update(wholes)
@@ -220,11 +221,8 @@ class Window:
         if Vote.HAS_GRADIENTS in union:
             self.reducer.reduced.fill_missing(self.layouts)
             self.storage.publish()
+            self.reducer.shelf.publish()
             self.contents = Contents.REDUCED
             if self.synced_at[-1:] != [self.backwards]:
                 self.synced_at.append(self.backwards)
         return union
-
-    def _hand_back(self) -> None:
-        self._view.show()
-        self.comm.rank_sync.progress.user_code_follows()

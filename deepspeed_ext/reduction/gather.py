@@ -1,9 +1,13 @@
 """The reverse of a reduction: from each rank's parts to whole tensors."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
+from ..comm.context import CommContext
+from ..comm.shelves import Shelf
 from ..ops.kernels import Kernels
 from .bucket import Bucket, fill_buckets
 from .layout import ShardLayout
@@ -54,7 +58,32 @@ def gather_rest(
             if len(bucket.layouts) == 1:
                 return [flat[: bucket.layouts[0].numel].view(bucket.layouts[0].shape)]
             wholes = [flat.new_empty(layout.shape) for layout in bucket.layouts]
-        kernels.unflatten(flat, wholes, bucket.rows, 1.0, False)
+        if len(wholes) > 1:
+            kernels.unflatten(flat, wholes, bucket.rows, 1.0, False)
+        else:
+            wholes[0].copy_(flat[: wholes[0].numel()].view_as(wholes[0]))
         return wholes
 
     return finish
+
+
+def read_alone(
+    layouts: Mapping[int, ShardLayout], own: list[torch.Tensor], shelf: Shelf, comm: CommContext, dtype: Any
+) -> list[torch.Tensor]:
+    """Whole tensors without a collective, from this rank's `own` parts and those on the other ranks' shelves."""
+    wholes = {n: torch.empty(x.numel, dtype=dtype or x.comm_dtype, device=comm.device) for n, x in layouts.items()}
+    mine = ((torch.distributed.get_rank(), number, part) for number, part in zip(layouts, own, strict=True))
+    for rank, number, part in itertools.chain(mine, comm.rank_sync.presence.shelves.read(shelf, holders_of(layouts))):
+        start, stop = layouts[number].range_of(layouts[number].group.ranks.index(rank))
+        wholes[number][start:stop].copy_(part[: stop - start])
+    return [wholes[number].view(layout.shape) for number, layout in layouts.items()]
+
+
+def holders_of(layouts: Mapping[int, ShardLayout]) -> dict[int, list[int]]:
+    """By the other ranks' global numbers, the tensors of which they have some elements."""
+    holders: dict[int, list[int]] = {}
+    for number, layout in layouts.items():
+        for member, rank in enumerate(layout.group.ranks):
+            if member != layout.group.rank and len(range(*layout.range_of(member))):
+                holders.setdefault(rank, []).append(number)
+    return holders

@@ -31,6 +31,7 @@ class _InFlight(NamedTuple):
     bucket: Bucket
     flat: torch.Tensor
     finish: Wait
+    is_own: bool = True  # or this rank only stands in
 
 
 class BucketQueue:
@@ -39,6 +40,7 @@ class BucketQueue:
     def __init__(self, comm: CommContext, local: LocalGrads, reduced: ReducedGrads) -> None:
         self._comm, self._local, self._reduced = comm, local, reduced
         self._in_flight: collections.deque[_InFlight] = collections.deque()
+        self._early: list[tuple[Bucket, float, list[torch.Tensor]]] = []  # this rank's parts of those it stood in for
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
     @torch.no_grad()
@@ -67,10 +69,41 @@ class BucketQueue:
             self.finish()
 
     def launch_zeros(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
-        """For a rank that is not in the backward pass which the others are running. It keeps nothing."""
+        """For a rank that has not come to the backward pass which the others are running.
+
+        Until it does, it may still clear its window. So its part of their gradients is kept apart.
+        """
         self.finish()
         flat = self._buffer("flat", bucket.layouts[0].comm_dtype, bucket.numel).zero_()
-        self._in_flight.append(_InFlight(bucket, flat, self._start(bucket, flat, observer, any_rank_observes, 1.0)))
+        scale = self._divisor_before(bucket) / bucket.layouts[0].divisor
+        wait = self._start(bucket, flat, observer, any_rank_observes, scale)
+
+        def keep() -> None:
+            wait()
+            self._early.append((bucket, scale, [part.clone() for part in _kept_parts(bucket, flat)]))
+
+        self._in_flight.append(_InFlight(bucket, flat, keep, is_own=False))
+        if not self._comm.overlaps:
+            self.finish()
+
+    @torch.no_grad()
+    def deliver_early_parts(self) -> None:
+        while self._early:
+            bucket, scale, parts = self._early.pop()
+            flat = self._buffer("flat", bucket.layouts[0].comm_dtype, bucket.numel)
+            for place, part in zip(_kept_parts(bucket, flat), parts, strict=True):
+                place.copy_(part)
+            self._reduced.provide(bucket.layouts)
+            self._reduced.add(bucket, flat, scale)
+
+    def drop_early_parts(self) -> None:
+        self.finish()
+        self._early.clear()
+
+    def finish_own(self) -> None:
+        """The other ranks may not finish one that this rank stands in for until it has come to them."""
+        if all(each.is_own for each in self._in_flight):
+            self.finish()
 
     @torch.no_grad()
     def finish(self, keep: int | None = None) -> None:
@@ -86,12 +119,10 @@ class BucketQueue:
         """Returns the flat tensor, what is left of the averaging, and the squares if they are yet to be taken."""
         comm, layouts, first = self._comm, bucket.layouts, bucket.layouts[0]
         grads, dtype = self._local.or_zeros(layouts), first.comm_dtype
-        # A large gradient is reduced where it lies. It is then scaled afterwards, which fp16 has no range for.
-        may_stay = first.numel == bucket.numel >= comm.bucket_size and dtype != torch.float16 and not first.replicated
-        before = comm.predivide or (1.0 if may_stay else first.divisor)
+        before = self._divisor_before(bucket)
         squares = self._local.read(layouts, share=before / first.divisor)
         if (
-            may_stay
+            self._may_stay(bucket)
             and before == 1
             and grads[0].dtype == dtype
             and grads[0].is_contiguous()
@@ -101,6 +132,15 @@ class BucketQueue:
         flat = self._buffer("flat", dtype, bucket.numel)
         comm.kernels.flatten(grads, flat, bucket.rows, 1 / before, squares)
         return flat, before / first.divisor, None
+
+    def _may_stay(self, bucket: Bucket) -> bool:
+        """A large gradient is reduced where it lies. It is then scaled afterwards, which fp16 has no range for."""
+        first = bucket.layouts[0]
+        is_large = first.numel == bucket.numel >= self._comm.bucket_size
+        return is_large and first.comm_dtype != torch.float16 and not first.replicated
+
+    def _divisor_before(self, bucket: Bucket) -> float:
+        return self._comm.predivide or (1.0 if self._may_stay(bucket) else bucket.layouts[0].divisor)
 
     def _measure_and(self, start: Callable[[], Wait], flat: torch.Tensor, squares: torch.Tensor) -> Wait:
         streams, waits = self._comm.streams, []
@@ -148,6 +188,10 @@ class BucketQueue:
             self._buffers.pop(key, None)
             self._buffers[key] = torch.empty(numel, dtype=dtype, device="cpu")
         return self._buffers[key][:numel]
+
+
+def _kept_parts(bucket: Bucket, flat: torch.Tensor) -> list[torch.Tensor]:
+    return [flat] if bucket.replicated else [flat[start:stop] for start, stop, _ in bucket.own_stretches]
 
 
 def _raise(error: Exception) -> None:

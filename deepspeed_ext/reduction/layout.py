@@ -27,10 +27,10 @@ class ShardLayout:
     comm_dtype: torch.dtype
     placement: Placement | None = None
     replicated: bool = False  # every rank keeps the whole gradient, and owns its chunk only for reading
+    index: int = 0  # among a window's gradients or a model's weights, the same on all ranks
 
     # Of a gradient only.
     name: str = ""
-    index: int = 0  # among the window's, the same on all ranks
     divisor: float = 1.0  # turns the sum over ranks into their mean
     fixed_accum_dtype: torch.dtype | None = None
 

@@ -65,6 +65,11 @@ class ReducedGrads:
             return store.reshape(-1)[layout.start : layout.stop]
         return store if store.numel() == numel else store[:numel]
 
+    def peek(self, layout: ShardLayout) -> torch.Tensor | None:
+        """This rank's elements of a sharded gradient, for another thread."""
+        store = self._stores.get(layout)
+        return None if store is None else store[: layout.stop - layout.start if layout in self._filled else 0]
+
     def is_empty(self) -> bool:
         return not self._filled
 

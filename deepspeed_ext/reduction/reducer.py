@@ -2,7 +2,7 @@
 
 Note [Rounds]
 Ranks may produce gradients for different parameters, in any order and any number of times. So a reduction starts
-with a check, in which each rank names the gradients that it holds. The union, in the layouts' order, is the plan:
+with an exchange, in which each rank names the gradients that it holds. The union, in the layouts' order, is the plan:
 every rank cuts it into the same buckets and sends zeros for what it lacks. A rank calls a round when it has a bucket's
 worth, and a rank that has finished its backward pass attends rounds until all have. Nothing waits for an unused
 parameter, and one that arrives again is reduced again.
@@ -10,24 +10,27 @@ parameter, and one that arrives again is reduced again.
 If backward runs other collectives among the same ranks, a rank that called a round on its own could wait for one that
 is waiting for it. Such a reducer is *paced*: it calls rounds only at points that all ranks pass in the same order.
 
-Once passes repeat, a schedule takes the place of all checks but the first and the last; see comm/schedule.py. A
+Once passes repeat, a schedule takes the place of all exchanges but the first and the last; see comm/schedule.py. A
 gradient that comes too late for its scheduled bucket goes with the last round.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from ..comm.context import CommContext, Pacing
+from ..comm.foreign import foreign_total
 from ..comm.ops import Agreed, Kind, Op, Vote
-from ..comm.schedule import Launcher, Schedules
+from ..comm.schedule import Entry, Launcher, Schedules
+from ..comm.shelves import Shelf
+from ..ops.reference import STATS_COLUMNS
 from .bucket import Bucket, fill_buckets
 from .in_flight import BucketQueue, Observer
 from .layout import ShardLayout
 from .local_grads import LocalGrads
 from .reduced_grads import ReducedGrads, Stores
 
-REDUCE, _REDUCE_MIDWAY = Op(Kind.REDUCE), Op(Kind.REDUCE_MIDWAY)
+REDUCE = Op(Kind.REDUCE)
 
 
 class Reducer:
@@ -49,6 +52,8 @@ class Reducer:
         self._large = 0  # those that fill a bucket by themselves
         self._plans: dict[int, list[Bucket]] = {}
         self._planned = 0
+        self._ops: dict[Kind, Op] = {}
+        self.shelf = _shelf_of(self.layouts, self.reduced, comm)
 
     def add(self, layouts: list[ShardLayout]) -> None:
         self.layouts += layouts
@@ -64,19 +69,18 @@ class Reducer:
         rank_sync = self.comm.rank_sync
         if self._schedules is None:
             return rank_sync.end_pass()
-        if self.syncing and not rank_sync.is_in_pass():
-            rank_sync.begin_pass(self._schedules, "backward", micro_step)
         # A scheduled bucket would give a parameter that has since been frozen a gradient of zeros in `.grad`.
         frozen = [each.index for each in self.layouts if each.replicated and not each.param.requires_grad]
-        hooks = self._observer and self._observer.op()
-        rank_sync.mark(Op(Kind.BACKWARD, self.syncing, self._pacing.name, hooks.digest if hooks else 0, *frozen))
+        facts = self.syncing, self._pacing.name, self._observer is not None, *frozen
+        op = Op(Kind.BACKWARD, *facts, engine=self.comm.engine_number)
+        rank_sync.begin_backward(self._schedules, op, micro_step, self.syncing)
         if self.syncing and self.comm.pacing is Pacing.FREE_IF_QUIET:
-            self._foreign_collectives = rank_sync.foreign_collectives()
+            self._foreign_collectives = foreign_total()
 
     def hold_back(self) -> None:
         """The end of a backward pass that does not reduce."""
         self.local.absorb(for_keeps=True)
-        self.comm.rank_sync.end_segment()
+        self.comm.rank_sync.end_pass()
 
     def arrive(self, layout: ShardLayout) -> None:
         """Called when autograd has added to `.grad`, which stays there for hooks that come after ours."""
@@ -94,7 +98,7 @@ class Reducer:
             return
         if self._paced_numel and self._paced_numel + numel > self.comm.bucket_size:
             self._paced_numel = 0
-            self._round(_REDUCE_MIDWAY, Vote.MID_PASS, self._worth_sending())
+            self._round(REDUCE, Vote.MID_PASS, self._worth_sending())
         self._paced_numel += numel
 
     def set_aside(self, layout: ShardLayout) -> None:
@@ -106,13 +110,14 @@ class Reducer:
         self._paced_numel = 0
         is_listening = op is REDUCE and self.comm.pacing is Pacing.FREE_IF_QUIET and self._schedules is not None
         before = self._foreign_collectives
-        if is_listening and (before is None or before != self.comm.rank_sync.foreign_collectives()):
+        if is_listening and (before is None or before != foreign_total()):
             votes |= Vote.COMMUNICATES
         try:
             self.local.absorb(for_keeps=False)
             while Vote.MID_PASS in (union := self._round(op, votes, self.local.held)):
                 pass
             self._queue.finish()
+            self._queue.deliver_early_parts()
         finally:
             self.syncing = False
         if is_listening:
@@ -153,10 +158,15 @@ class Reducer:
 
     def clear(self) -> None:
         """Forget the window. A bucket under way is seen through first, because the other ranks count on it."""
-        self._queue.finish()
+        self._queue.finish_own()
+        self.shelf.withdraw()
         self.local.clear()
         self.reduced.forget(self.layouts)
         self.syncing, self._paced_numel = False, 0
+
+    def drop_early_parts(self) -> None:
+        """On all ranks together."""
+        self._queue.drop_early_parts()
 
     def release_buffers(self) -> None:
         self._queue.release_buffers()
@@ -170,7 +180,9 @@ class Reducer:
     def _round(self, op: Op, votes: Vote, members: int) -> Vote:
         """See Note [Rounds]."""
         rank_sync, count = self.comm.rank_sync, len(self.layouts)
-        op = Op(op.kind, *op.args, engine=self.comm.engine_number)
+        op = self._ops.get(op.kind) or self._ops.setdefault(op.kind, Op(op.kind, engine=self.comm.engine_number))
+        if op.kind is Kind.REDUCE and rank_sync.is_replaying() and self._follows(op, votes, members):
+            return Vote.MID_PASS
         if self._observer is not None and (observing := self._observer.op()) is not None:
             rank_sync.log(observing)
 
@@ -181,16 +193,28 @@ class Reducer:
                 members &= ~rank_sync.check(op, Vote.NONE, unfinished, count).members
             return [(bucket, Vote.HOOKS_BUCKETS in union) for bucket in self._plan(members)]
 
-        def holds_little(scheduled: Agreed) -> bool:
-            is_paced = self._pacing is Pacing.PACED or Vote.MID_PASS not in votes
-            return is_paced or self._numel_of(members & ~scheduled.members) <= self.comm.bucket_size
-
         offer = Agreed(votes if self._observer is None else votes | Vote.HOOKS_BUCKETS, members)
-        return rank_sync.run(op, self, Launcher(plan, self._launch, self._launch), offer, count, holds_little).votes
+        return rank_sync.run(op, Launcher(plan, self._launch), offer, count).votes
 
+    def _follows(self, op: Op, votes: Vote, members: int) -> bool:
+        """Whether the schedule does for this round. A paced one may wait for the schedule's next reduction."""
+        rank_sync, is_last = self.comm.rank_sync, Vote.MID_PASS not in votes
+
+        def fits(entry: Entry) -> bool:
+            if entry.op is not op or entry.agreed is None:
+                return False
+            left_over = 0 if is_last or self._pacing is Pacing.PACED else members & ~entry.agreed.members
+            return not left_over or self._numel_of(left_over) <= self.comm.bucket_size
+
+        if rank_sync.follow(fits, may_skip=is_last):
+            return True
+        return not is_last and self._pacing is Pacing.PACED and rank_sync.is_scheduled(fits)
+
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _launch(self, item: tuple[Bucket, bool]) -> None:
         bucket, any_rank_observes = item
+        self.shelf.withdraw()
         (self._queue.launch if self.syncing else self._queue.launch_zeros)(bucket, self._observer, any_rank_observes)
         self.buckets_reduced += 1
 
@@ -205,6 +229,20 @@ class Reducer:
                 self._plans, self._planned = {}, len(layouts)
             self._plans[members] = fill_buckets(layouts, self.comm.bucket_size)
         return self._plans[members]
+
+
+def _shelf_of(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommContext) -> Shelf:
+    def summarize(pieces: Iterable[torch.Tensor]) -> list[list[float]]:
+        rows = []
+        for piece in pieces:
+            row = torch.zeros(1, len(STATS_COLUMNS), dtype=torch.float64, device="cpu")
+            comm.kernels_for(row.device).measure([piece], row)
+            rows += row.tolist()
+        return rows
+
+    shelf = Shelf("gradients", comm.streams, lambda index: reduced.peek(layouts[index]), summarize)
+    comm.rank_sync.presence.shelves.add(shelf, comm.device)
+    return shelf
 
 
 def set_bits(bits: int) -> Iterator[int]:

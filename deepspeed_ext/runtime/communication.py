@@ -20,7 +20,9 @@ from ..gradients.window import Window
 from ..log import announce
 from ..ops.kernels import kernels_for
 from ..patching import Patches
+from ..reduction.gather import worth_a_collective
 from ..training.adapter import EngineAdapter
+from ..zero3.blocks import largest_block
 from . import comms_logger
 
 # On a CPU the reducer keeps its buffers, and DeepSpeed's default bucket would make them as large as most models.
@@ -42,9 +44,11 @@ def make_context(
         wanted = "torch"
         announce("using torch operations in place of the native kernels, which do not take float64.")
     device = torch.empty(0, device=engine.device).device
-    bucket_size = int(engine.zero_reduce_bucket_size())
     predivide, zero = engine.gradient_predivide_factor(), engine.config.get("zero_optimization")
     widest = max(groups, key=lambda group: group.size)
+    # Hugging Face's "auto" is one small matrix. Merging pays up to a block, or until the latency hardly counts.
+    merged = min(largest_block(adapter.module), 4 * worth_a_collective(widest.size, device))
+    bucket_size = max(int(engine.zero_reduce_bucket_size()), merged)
     return CommContext(
         group=widest,
         engine_number=RankSync.of(widest).add_engine(every_group),

@@ -131,6 +131,13 @@ class Engine(DeepSpeedEngine):
         """
         return sampling(self._training_for("engine.per_sample()"), select, against)
 
+    def join(self) -> contextlib.AbstractContextManager[None]:
+        """A block around the training loop, on every rank, in which the ranks may have unequal numbers of batches.
+
+        A rank that runs out waits at the block's end. It adds zeros, and updates its shards until all are through.
+        """
+        return self._training_for("engine.join()").join.block()
+
     def _training_for(self, call: str) -> Training:
         if self._training is None:
             raise UnsupportedError(
@@ -215,7 +222,6 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def _forward_epilogue(self, training: Training) -> None:
-        training.comm.rank_sync.progress.user_code_follows()
         with replaced(self, zero_optimization_partition_weights=lambda: False):
             super()._forward_epilogue()
 
@@ -335,6 +341,8 @@ class Engine(DeepSpeedEngine):
             if not self.zero_optimization():
                 training.changes.take_over_writes()
             training.changes.forget_writes()
+        if training.fetcher is not None:
+            training.fetcher.gatherer.transport.shelf.publish()
         return path, client_state
 
 

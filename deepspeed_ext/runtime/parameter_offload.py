@@ -12,13 +12,17 @@ from ..compat.names import check_instance
 from ..gradients.window import Window
 from ..patching import Patches
 from ..reduction.gather import worth_a_collective
-from ..training.adapter import EngineAdapter, live_engines
-from ..zero3 import module_hooks
+from ..training.adapter import live_engines
+from ..zero3 import disk, gathered_parameters
 from ..zero3.fetcher import Fetcher
 from ..zero3.frozen import FrozenPartitions
 from ..zero3.gatherer import ParamGatherer
-from ..zero3.linear import spare_persistent
+from ..zero3.linear import use_torchs_own
+from ..zero3.module_hooks import ModuleHooks
+from ..zero3.partitioned_use import PartitionedUse
 from ..zero3.trace import Limits
+from ..zero3.wants import Need
+from ..zero3.watched_parameters import watch_parameters
 
 # Several engines may wrap one model. This is the fetcher that its hooks lead to.
 _in_charge: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Fetcher]]" = weakref.WeakKeyDictionary()
@@ -26,51 +30,48 @@ _in_charge: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Fetcher]]" =
 
 class ParameterOffload(DeepSpeedZeRoOffload):
     fetcher: Fetcher
-    patches: Patches
+    watch_parameters: Callable[[], None]
 
     def _register_deepspeed_module(self, module: torch.nn.Module, count: Any = None) -> None:
         """Generation helpers take the hooks off, and call this to get them back."""
         for handle in self.forward_hooks:
             handle.remove()
-        self.forward_hooks: list[Any] = module_hooks.attach(module, self.fetcher)
+        self.forward_hooks: list[Any] = [ModuleHooks(module, self.fetcher)]
 
     def partition_all_parameters(self) -> None:
         self.fetcher.release_all()
-        for param in self.fetcher.gatherer.persistent:
-            if param.ds_numel:
-                param.partition()
+        for each in self.fetcher.gatherer.persistent:
+            if each.numel:
+                each.param.partition()
 
     def release_backward_leftovers(self) -> None:
         """The fetcher has released what it can."""
 
 
 def take_over_parameters(
-    adapter: EngineAdapter, comm: CommContext, window: Callable[[], Window], patches: Patches
-) -> Fetcher | None:
-    if (offload := adapter.parameter_offload) is None:
-        return None
+    offload: Any, comm: CommContext, window: Callable[[], Window], partitioned_use: PartitionedUse, patches: Patches
+) -> Fetcher:
     check_instance(offload)
-    model = offload.module
-    limits = _limits_of(offload, comm)
+    model, limits = offload.module, _limits_of(offload, comm)
     gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm, limits.batch)
     fetcher = Fetcher(gatherer, FrozenPartitions(gatherer.persistent, patches), comm, limits, window)
     _in_charge[model] = weakref.ref(fetcher)
     for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
         manager._remove_module_hooks()
     fetcher.release_all()  # what that one has left whole
-    for param in gatherer.persistent:
-        if param.device.type != comm.device.type:  # Lightning moves a model to the CPU after each of its loops
-            gatherer.evict(param)
+    # Lightning moves a model to the CPU after each of its loops.
+    gatherer.evict(each for each in gatherer.persistent if each.param.device.type != comm.device.type)
+    for param in filter(disk.is_on_disk, gatherer.of):
+        disk.release(param)
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)
-    patches.set(offload, "patches", patches)
+    patches.set(offload, "watch_parameters", lambda: watch_parameters(model, fetcher, partitioned_use.mark, patches))
     offload.forward_hooks, offload.backward_hooks = [], []
     offload._register_deepspeed_module(model)
-    module_hooks.watch_parameters(model, fetcher, patches)
-    for param in gatherer.params:
-        patches.set(param, "zero_call_timeout", comm.call_timeout)
-    spare_persistent(gatherer.persistent, patches)
-    gatherer.request([param for param in gatherer.missing_persistent() if param.ds_numel == 0])
+    offload.watch_parameters()
+    gathered_parameters.redirect(fetcher, comm.rank_sync, patches)
+    use_torchs_own(patches)
+    gatherer.fetch([each for each in gatherer.persistent if not each.numel], Need.PROGRAM)
     patches.on_undo(lambda: _hand_back(model, fetcher))
     return fetcher
 
@@ -96,5 +97,5 @@ def _hand_back(model: torch.nn.Module, fetcher: Fetcher) -> None:
         fetcher.release_all()
         manager.fetcher.release_all()
         manager._register_deepspeed_module(model)
-        module_hooks.watch_parameters(model, manager.fetcher, manager.patches)
+        manager.watch_parameters()
         _in_charge[model] = weakref.ref(manager.fetcher)

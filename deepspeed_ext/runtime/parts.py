@@ -20,13 +20,13 @@ from ..training.accumulation import Accumulation
 from ..training.adapter import EngineAdapter
 from ..training.direct_backward import DirectBackward
 from ..training.idle_groups import IdleGroups
+from ..training.join import Join
 from ..training.model_changes import ModelChanges
 from ..training.outside_tools import OutsideTools
 from ..training.receiver import TrainingReceiver
 from ..training.stage import Stage
 from ..training.update import Updater
 from ..training.zero_grad import redirect_zero_grad
-from ..zero3.disk import manage_buffers
 from ..zero3.fetcher import Fetcher
 from ..zero3.params import full_shape
 from ..zero3.partitioned_use import PartitionedUse
@@ -54,6 +54,7 @@ class Training:
     updater: Updater
     grads: Gradients
     changes: ModelChanges
+    join: Join
     outside_tools: OutsideTools | None
     fetcher: Fetcher | None
     partitioned_use: PartitionedUse | None
@@ -91,7 +92,8 @@ def build_training(
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.figures()))
     changes = ModelChanges(adapter, stage, window, param_index, given)
-    updater = Updater(adapter, window, accumulation, direct, changes, recorder, settings.on_nonfinite)
+    join = Join(adapter, window, accumulation)
+    updater = Updater(adapter, window, accumulation, direct, changes, recorder, join, settings.on_nonfinite)
     grads = Gradients(window, param_index, accumulation, updater.nonfinite)
     receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct, changes)]
 
@@ -101,12 +103,11 @@ def build_training(
     def zero_grad() -> None:
         receivers[-1].zero_grad()
 
-    fetcher = take_over_parameters(adapter, comm, active_window, patches)
-    partitioned_use = outside_tools = None
-    if fetcher is not None:
-        manage_buffers(adapter.module, patches)
+    fetcher = partitioned_use = outside_tools = None
+    if (offload := adapter.parameter_offload) is not None:
+        partitioned_use = PartitionedUse(param_index, patches)
+        fetcher = take_over_parameters(offload, comm, active_window, partitioned_use, patches)
         accumulation.after_discard = fetcher.forget
-        partitioned_use = PartitionedUse(adapter.module, param_index, fetcher, patches)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
         stage.adopt_optimizer(Links(window, updater, zero_grad, idle_groups), patches)
@@ -125,7 +126,7 @@ def build_training(
     ranks = adapter.data_parallel_group(), adapter.model_parallel_group()
     checkpoints = Checkpoints(stage.masters, *ranks, settings.call_timeout)
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
-    return Training(*parts, changes, outside_tools, fetcher, partitioned_use, checkpoints, receivers)
+    return Training(*parts, changes, join, outside_tools, fetcher, partitioned_use, checkpoints, receivers)
 
 
 def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:

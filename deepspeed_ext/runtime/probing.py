@@ -35,7 +35,7 @@ def probing(training: Training, select: Select, average: bool) -> Iterator[Probe
         return selected, f"{name_arguments(selected) or None}, average={bool(average)}", None
 
     is_shared = bool(average) and select is not None
-    if is_shared or training.fetcher is not None:
+    if is_shared:
         selected, _ = agree_on_call(comm.rank_sync, comm.call_timeout, "engine.probe", prepare)
     else:
         selected, _, _ = prepare()

@@ -128,6 +128,14 @@ class Accumulation:
         elif window.phases.owns_grad() and not window.phases.has_pass():
             self._extra.drop(self._close_window)
 
+    def place(self) -> list[int]:
+        return [self._adapter.micro_steps(), self._steps]
+
+    def catch_up(self, micro_steps: int, steps: int) -> None:
+        """To the `place` of the rank that had the most batches, so that all come to the next update together."""
+        self._adapter.set_micro_steps(micro_steps)
+        self._steps = steps
+
     def is_under_way(self) -> bool:
         return self._window.is_open or self._steps > 0
 
@@ -140,6 +148,7 @@ class Accumulation:
     def discard(self) -> None:
         self.require("grads.discard()", phase.DISCARD)
         self._window.comm.rank_sync.check_until_all_come(Op(Kind.DISCARD))
+        self._window.reducer.drop_early_parts()
         self.before_discard()
         self._forget_window()
 

@@ -235,6 +235,20 @@ class EngineAdapter:
             self._forget_open_calls()
             raise
 
+    def step_at_boundary(self) -> None:
+        """Whatever the program has last said of the boundary."""
+        self.skip_to_boundary()
+        with self.keeping_boundary():
+            if not self.counts_micro_steps():
+                self.engine._is_gradient_accumulation_boundary = True
+            self.step(None)
+
+    def micro_steps(self) -> int:
+        return int(self.engine.micro_steps)
+
+    def set_micro_steps(self, count: int) -> None:
+        self.engine.micro_steps = count
+
     def zero_grad(self) -> None:
         self.engine.zero_grad()
 

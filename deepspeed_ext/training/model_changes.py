@@ -20,8 +20,8 @@ from ..gradients.window import Contents, Window
 from ..log import WarnOnce, listing, rank_listing
 from ..optim.masters import Part
 from ..zero3 import disk
-from ..zero3.module_hooks import was_only_parametrized
 from ..zero3.params import full_shape, has_partition, is_gathered_by_user, is_partitioned
+from ..zero3.watched_parameters import was_only_parametrized
 from . import idle_groups
 from .adapter import EngineAdapter
 from .stage import Stage

@@ -24,6 +24,7 @@ from ..monitor.recorder import Outcome, Recorder
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
+from .join import Join
 from .model_changes import ModelChanges
 
 
@@ -38,10 +39,12 @@ class Updater:
         direct: DirectBackward,
         changes: ModelChanges,
         recorder: Recorder | None,
+        join: Join,
         on_nonfinite: str,
     ) -> None:
         self._adapter, self._window, self._accumulation, self._direct = adapter, window, accumulation, direct
         self._changes, self._recorder, self._on_nonfinite = changes, recorder, on_nonfinite
+        self._join = join
         self._model_parts: CommGroup | None = adapter.model_parallel_group()
         self.is_model_parallel: bool = self._model_parts is not None or adapter.has_experts()
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
@@ -82,7 +85,12 @@ class Updater:
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
         self.check_optimizer()
-        votes = self._sync_with_changes(Kind.STEP, Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE)
+        votes = Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE
+        votes = self._sync_with_changes(
+            Kind.STEP, votes | Vote.MISSED_UPDATES if self._join.has_missed_updates else votes
+        )
+        if Vote.MISSED_UPDATES in votes:
+            self._join.share_options()
         self._discarded_norm = 0.0
         if self._recorder is not None:
             self._recorder.begin_update(self._adapter.updates() + 1)

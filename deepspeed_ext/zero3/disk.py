@@ -5,8 +5,7 @@ holds one only while it is read or written, so any number of parameters can be w
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus as Status
 
 from ..comm.group import CommGroup
-from ..patching import Patches
 from .params import is_partitioned
 
 
@@ -98,30 +96,18 @@ class ReadAhead:
             release(self._started.popitem()[1])
 
 
-def manage_buffers(model: torch.nn.Module, patches: Patches) -> None:
-    """`GatheredParameters` and checkpoints go through two methods of the first parameter in a list, on disk or not."""
-    params: list[Any] = [param for param in model.parameters() if hasattr(param, "ds_id")]
-    if not any(map(is_on_disk, params)):
-        return
-    for param in params:
-        if is_on_disk(param):
-            release(param)
-        patches.set(param, "all_gather", functools.partial(_all_gather, param, param.all_gather))
-        patches.set(param, "partition", functools.partial(_partition, param, param.partition))
+def prepare_to_partition(param: Any, is_written: bool) -> None:
+    """DeepSpeed writes a changed partition out of its buffer."""
+    if is_on_disk(param) and not is_partitioned(param):
+        _swap_in(param) if is_written else release(param)
 
 
-def _all_gather(owner: Any, all_gather: Callable[..., Any], param_list: Any = None, *args: Any, **kwargs: Any) -> Any:
-    params = [owner] if param_list is None else param_list
-    with in_memory(params := [param for param in params if is_partitioned(param) or not is_on_disk(param)]):
-        return all_gather(params, *args, **kwargs)
-
-
-def _partition(owner: Any, partition: Callable[..., None], param_list: Any = None, *args: Any, **kwargs: Any) -> None:
-    has_been_updated = args[1] if len(args) > 1 else kwargs.get("has_been_updated")
-    for param in [owner] if param_list is None else param_list:
-        if is_on_disk(param) and not is_partitioned(param):
-            _swap_in(param) if has_been_updated else release(param)  # DeepSpeed writes it out of its buffer
-        partition([param], *args, **kwargs)
+def peek(param: Any) -> torch.Tensor:
+    """The partition, for another thread than the one that works the swapper."""
+    if not is_on_disk(param):
+        return param.ds_tensor
+    swapper = param.nvme_swapper
+    return torch.from_file(swapper.get_path(param), size=param.ds_tensor.ds_numel, dtype=swapper.dtype, device="cpu")
 
 
 @torch.inference_mode(False)

@@ -9,7 +9,7 @@ import torch
 
 from .._torch import version_of
 from ..patching import Patches
-from .disk import is_on_disk
+from .zero_param import ZeroParam
 
 _DATA: Any = torch.Tensor.data
 
@@ -34,19 +34,20 @@ class _WatchedPartition(torch.Tensor):
 class FrozenPartitions:
     """Owns the count of writes that each partition had when its parameter was last brought up to date."""
 
-    def __init__(self, persistent: list[Any], patches: Patches) -> None:
-        frozen = [param for param in persistent if param.ds_numel and not param.requires_grad]
-        self.params = [param for param in frozen if not is_on_disk(param)]  # the others cannot be written in place
-        for param in self.params:
-            patches.set(param.ds_tensor, "__class__", _WatchedPartition)
+    def __init__(self, persistent: list[ZeroParam], patches: Patches) -> None:
+        frozen = [each for each in persistent if each.numel and not each.param.requires_grad]
+        self._params = [each for each in frozen if not each.is_on_disk]  # the others cannot be written in place
+        for each in self._params:
+            patches.set(each.partition, "__class__", _WatchedPartition)
         self._writes = self._count()
 
-    def written(self) -> int:
-        """A bit set over `params`, of those written since the last call."""
+    def written(self) -> list[ZeroParam]:
+        """Since the last call."""
         before, self._writes = self._writes, self._count()
         if before == self._writes:
-            return 0
-        return sum(1 << i for i, (old, new) in enumerate(zip(before, self._writes, strict=True)) if old != new)
+            return []
+        return [each for each, old, new in zip(self._params, before, self._writes, strict=True) if old != new]
 
     def _count(self) -> list[int]:
-        return [version_of(param.ds_tensor) + getattr(param.ds_tensor, "data_uses", 0) for param in self.params]
+        partitions = (each.param.ds_tensor for each in self._params)
+        return [version_of(partition) + getattr(partition, "data_uses", 0) for partition in partitions]

@@ -1,231 +1,235 @@
-"""Makes ZeRO-3 parameters whole in batches, and partitions them again."""
+"""Makes ZeRO-3 parameters whole, with the other ranks or without them, and partitions them again."""
 
-import collections
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from deepspeed.runtime.torch_autocast import has_comm_dtype
-from deepspeed.runtime.zero.partition_parameters import free_param
 
 from .._torch import outside_func_transforms
 from ..comm.context import CommContext
-from ..comm.group import CommGroup, Wait
+from ..comm.group import Wait
+from ..comm.ops import Agreed, Kind, Op, Vote
+from ..comm.schedule import Entry, Launcher
+from ..errors import RankMismatchError
 from ..reduction.bucket import Bucket
-from ..reduction.gather import gather_buckets, gather_rest, start_gather
-from ..reduction.layout import ShardLayout
+from ..reduction.reducer import set_bits
 from . import disk
-from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
+from .params import is_gathered_by_user
+from .transport import Finish, Transport, plain_tensors
+from .wants import Choice, Need, Wants, pack, unpack, whom_to_serve
+from .zero_param import Route, ZeroParam, mask_of
 
-
-def is_persistent(param: Any) -> bool:
-    """Whole all the time: DeepSpeed's persistent parameters, and empty ones."""
-    return bool(param.ds_persist or param.ds_numel == 0)
-
-
-@contextlib.contextmanager
-def _plain_tensors() -> Iterator[None]:
-    """Whatever mode the program is in, because training may use what an evaluation has gathered."""
-    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms():
-        yield
+_FIELD_OF = {need: Wants._fields.index(need.name.lower()) for need in Need}
 
 
 class ParamGatherer:
-    """Owns the gathers in flight, and the count of what is whole."""
+    """Owns the gathers in flight, and the count of what is whole. It is a `Supplier` to its `RankSync`."""
 
     def __init__(self, params: list[Any], comm: CommContext, bucket_size: int) -> None:
-        self._comm, self._bucket_size = comm, bucket_size
-        self._kernels = comm.kernels
-        self.params = params
-        self.persistent = [param for param in params if is_persistent(param)]
-        self.live: dict[int, Any] = {}  # gathered or on their way, but for the persistent
+        self._comm, self._rank_sync = comm, comm.rank_sync
+        self.params = [ZeroParam(param, index, comm.device) for index, param in enumerate(params)]
+        self.of = {each.param: each for each in self.params}
+        self.persistent = [each for each in self.params if each.is_persistent]
+        self.live: dict[ZeroParam, None] = {}  # gathered or on their way, but for the persistent
         self.live_numel = 0
-        self._arrivals: dict[int, Wait] = {}
-        self._layouts = {param.ds_id: _layout_of(param) for param in params if _is_plain(param)}
+        self.transport = Transport(self.params, comm, bucket_size)
+        self._arrivals: dict[Wait, None] = {}
+        self._wanted = 0  # by the `fetch` under way. What else a gather brings is dropped.
+        self._stream: Any = None  # on which whole parameters were last allocated
+        self._routes = {route: mask_of([each for each in self.params if each.route is route]) for route in Route}
+        self._local = mask_of([each for each in self.params if not each.numel or each.layout.group.size == 1])
         self._plan = functools.lru_cache(maxsize=2048)(self._make_plan)
-        self._reads = disk.ReadAhead() if any(map(disk.is_on_disk, params)) else None
+        self.op, self.want_bits = Op(Kind.GATHER, engine=comm.engine_number), len(Wants._fields) * len(params)
+        self.launcher = Launcher(lambda agreed: self._plan(agreed.members), self._start)
+        self._rank_sync.suppliers.add(self)
 
-    def is_missing(self, param: Any) -> bool:
-        return param.ds_status is NOT_AVAILABLE and param.ds_id not in self._arrivals
-
-    def request(self, params: Iterable[Any]) -> None:
-        """Start gathering parameters that are missing. The ranks must have agreed on them."""
-        plain: list[Any] = []
-        special: list[Any] = []
-        with _plain_tensors():
-            for param in params:
-                if param.ds_numel == 0:
-                    param.data, param.ds_status = param.data.new_empty(param.ds_shape), AVAILABLE
-                elif self._has_only_partition(param):
-                    param.data, param.ds_status = param.ds_tensor.detach().view(param.ds_shape), AVAILABLE
-                    self._count_live([param])
-                else:
-                    (plain if param.ds_id in self._layouts else special).append(param)
-            for bucket in self.plan(plain):
-                self.start(bucket)
-            for has_secondary in (True, False):  # DeepSpeed gathers these over different groups
-                if batch := [param for param in special if (param.ds_secondary_tensor is not None) == has_secondary]:
-                    self._expect(batch, _gather_as_deepspeed(batch))
-                    CommGroup.of(batch[0].ds_process_group).count_collective()
-
-    def read_ahead(self, params: Iterable[Any]) -> None:
-        """Start reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""
-        if self._reads is not None:
-            with _plain_tensors():
-                self._reads.start(filter(self.is_missing, params))
-
-    def gathers_in_buckets(self, params: list[Any]) -> bool:
-        """Whether `request` would come down to `start` for each bucket of `plan`."""
-        return all(param.ds_id in self._layouts and self._layouts[param.ds_id].group.size > 1 for param in params)
-
-    def plan(self, params: list[Any]) -> list[Bucket]:
-        return self._plan(tuple(param.ds_id for param in params))
-
-    def start(self, bucket: Bucket) -> None:
-        self._expect(_params_of(bucket), functools.partial(self._install, bucket, self._start(bucket)))
-
-    def stand_in(self, bucket: Bucket) -> None:
-        """Take part in a gather that the other ranks start, and keep nothing."""
-        self._start(bucket)()
-
-    def await_arrival(self, params: Iterable[Any]) -> None:
-        for param in params:
-            if (wait := self._arrivals.get(param.ds_id)) is not None:
-                wait()
+    def fetch(self, params: Sequence[ZeroParam], need: Need, ahead: Iterable[ZeroParam] = ()) -> None:
+        """Returns once `params` are whole. Those `ahead` set out too, if that suits the other ranks."""
+        needed = mask_of([each for each in params if each.is_missing])
+        early = mask_of([each for each in ahead if each.is_missing]) & ~needed
+        if needed or early:
+            self._wanted = needed | early
+            try:
+                with plain_tensors():
+                    self._request(needed, need)
+            finally:
+                self._wanted = 0
+        for each in params:
+            if each.arrival is not None:
+                each.arrival()
 
     def await_all(self) -> None:
         while self._arrivals:
-            next(iter(self._arrivals.values()))()
-        if self._reads is not None:
-            with _plain_tensors():
-                self._reads.drop()
+            next(iter(self._arrivals))()
+        self.transport.drop_early_reads()
 
-    def evict(self, param: Any) -> None:
-        self.await_arrival([param])
-        if is_gathered_by_user(param):
-            return
-        if self.live.pop(param.ds_id, None) is not None:
-            self.live_numel -= param.ds_numel
-        if param.ds_status is AVAILABLE:
-            with outside_func_transforms():
-                free_param(param) if param.ds_id in self._layouts else param.partition()
+    def evict(self, params: Iterable[ZeroParam]) -> None:
+        stream = self._comm.streams.current()
+        with outside_func_transforms():
+            for each in params:
+                if each.arrival is not None:
+                    each.arrival()
+                if is_gathered_by_user(each.param):
+                    continue
+                if each in self.live:
+                    del self.live[each]
+                    self.live_numel -= each.numel
+                if each.is_whole and each.route is not Route.OURS:
+                    each.param.partition()
+                elif each.is_whole:
+                    if stream != self._stream and not each.param.is_cpu:
+                        each.param.data.record_stream(stream)
+                    each.free()
 
-    def missing_persistent(self) -> list[Any]:
-        return [param for param in self.persistent if param.ds_status is NOT_AVAILABLE]
+    def missing_persistent(self) -> list[ZeroParam]:
+        return [each for each in self.persistent if not each.is_whole]
 
-    @torch.no_grad()
     def refresh(self, persistent: list[Any]) -> None:
-        """Bring persistent parameters up to date with their partitions, in place."""
-        whole = [param for param in persistent if param.ds_status is AVAILABLE and not _is_its_partition(param)]
-        for bucket in self._plan(tuple(param.ds_id for param in whole if param.ds_id in self._layouts)):
-            self._start_flat(bucket)([param.data for param in _params_of(bucket)])
-        for param in whole:
-            if param.ds_id not in self._layouts:
-                param.partition()
+        """After an update, on all ranks: brings persistent parameters up to date with their partitions, in place."""
+        params = [each for param in persistent if (each := self.of[param]).numel and not _is_its_partition(each)]
+        with plain_tensors():
+            for bucket in self._plan(mask_of(params) & ~self._routes[Route.DEEPSPEEDS]):
+                members = self._params_of(bucket)
+                for each in members:
+                    if not each.is_whole:  # ranks can differ in that
+                        each.install(torch.empty(each.layout.shape, dtype=each.param.dtype, device=self._comm.device))
+                self.transport.start_flat(bucket)([each.param.data for each in members])
+        self.evict(each for each in params if each.route is Route.DEEPSPEEDS)
+        self.transport.shelf.publish()
 
-    def _make_plan(self, ids: tuple[int, ...]) -> list[Bucket]:
-        buckets = gather_buckets([self._layouts[ds_id] for ds_id in ids], self._bucket_size, self._comm.device)
-        order = {self._layouts[ds_id]: position for position, ds_id in enumerate(ids)}
-        return sorted(buckets, key=lambda bucket: order[bucket.layouts[0]])  # what is needed first goes first
+    # Agreeing with the other ranks
 
-    @_plain_tensors()
-    def _start(self, bucket: Bucket) -> Callable[[], list[torch.Tensor]]:
-        """On an accelerator a side stream copies a batch out, and its flat tensor is gone before the next one."""
-        streams, device = self._comm.streams, self._comm.device
-        if not streams.exist or len(bucket.layouts) == 1:
-            return self._start_flat(bucket)
-        wholes = [torch.empty(each.shape, dtype=each.comm_dtype, device=device) for each in bucket.layouts]
-        ready = streams.run_beside(streams.next_gather(), lambda: self._send(bucket, self._new_flat(bucket))(wholes))
+    def choose(self, wants: int, is_unanimous: bool) -> int:
+        routes, width = self._routes, len(self.params)
+        union = Wants(*unpack(wants, width, len(Wants._fields)))
+        if not is_unanimous:
+            return pack([bits & ~routes[Route.DEEPSPEEDS] for bits in whom_to_serve(union, self.params)], width)
+        needed = union.detour | union.forward | union.backward | union.program
+        theirs = routes[Route.DEEPSPEEDS] | (0 if union.program else routes[Route.DEEPSPEEDS_IN_A_PASS])
+        return pack(Choice(needed & ~theirs, union.ahead & ~theirs, (needed | union.ahead) & theirs), width)
 
-        def finish() -> list[torch.Tensor]:
-            ready()
-            return wholes
+    def _request(self, needed: int, need: Need) -> None:
+        rank_sync = self._rank_sync
+        if local := self._wanted & self._local:
+            self._make_whole_here(local)
+        while needed & self._wanted and rank_sync.follow(self._bringing(needed), may_skip=True):
+            pass
+        while self._wanted and rank_sync.follow(self._bringing(self._wanted)):
+            pass
+        is_prefetch = bool(self._wanted and not needed and not rank_sync.is_replaying())
+        while needed & self._wanted or is_prefetch:
+            is_prefetch, agreed = False, rank_sync.gather(self, self._wants(needed & self._wanted, need))
+            if Vote.ALONE in agreed.votes:
+                return self._read_alone(self._listed(needed & self._wanted))
+            self._gather_by_deepspeed(agreed)
+            while needed & self._wanted and rank_sync.follow(self._bringing(needed), may_skip=True):
+                pass
 
-        return finish
+    def _bringing(self, params: int) -> Any:
+        params &= self._wanted
+        in_a_choice = params | params << len(self.params)
 
-    @_plain_tensors()
-    def _start_flat(self, bucket: Bucket) -> Callable[..., list[torch.Tensor]]:
-        """Leaves the copying out, if there is any, to whoever waits."""
-        flat, streams, started = self._new_flat(bucket), self._comm.streams, []
-        ready = streams.run_beside(streams.next_gather(), lambda: started.append(self._send(bucket, flat)))
+        def fits(entry: Entry) -> int:
+            return entry.op is self.op and entry.agreed is not None and entry.agreed.members & in_a_choice
 
-        def finish(wholes: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
-            ready()
-            return started[0](wholes)
+        return fits
 
-        return finish
+    def _wants(self, needed: int, need: Need) -> int:
+        fields = list(Wants(ahead=self._wanted & ~needed))
+        fields[_FIELD_OF[need]] = needed
+        if theirs := self._wanted & ~self._routes[Route.OURS]:
+            fields[-1] = mask_of([each for each in self._listed(theirs) if each.has_secondary])
+        return pack(fields, len(self.params))
 
-    def _new_flat(self, bucket: Bucket) -> torch.Tensor:
-        return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
+    def _make_plan(self, members: int) -> list[Bucket]:
+        needed, ahead, _ = unpack(members, len(self.params), len(Choice._fields))
+        runs_backward = 0 < ahead < needed
+        return self.transport.buckets(self._listed(needed) + self._listed(ahead)[:: -1 if runs_backward else 1])
 
-    def _send(self, bucket: Bucket, flat: torch.Tensor) -> Callable[..., list[torch.Tensor]]:
-        params = _params_of(bucket)
-        if self._reads is None or not any(map(disk.is_on_disk, params)):
-            return start_gather(bucket, [param.ds_tensor for param in params], flat, self._kernels)
-        unread = collections.deque(filter(disk.is_on_disk, params))
-        for param, own in zip(params, bucket.own_parts(flat), strict=True):
-            if disk.is_on_disk(param):
-                self._reads.start(unread)
-                disk.read_into(unread.popleft(), own)
-            else:
-                own.copy_(param.ds_tensor[: own.numel()], non_blocking=True)
-        return gather_rest(bucket, flat, self._kernels)
+    # Gathering
 
-    def _has_only_partition(self, param: Any) -> bool:
+    def _start(self, bucket: Bucket) -> None:
+        members = self._params_of(bucket)
+        kept = [each for each in members if each.bit & self._wanted]
+        if len(kept) == len(members):
+            return self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)))
+        with plain_tensors():  # a stand-in, which takes one bucket for a moment
+            self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)), at_once=True)
+
+    def _gather_by_deepspeed(self, agreed: Agreed) -> None:
+        """No rank can stand in for that, so it is never replayed."""
+        if params := self._listed(agreed.members >> 2 * len(self.params)):
+            self._rank_sync.forget_pass()
+            self._start_deepspeeds(params)
+
+    def _start_deepspeeds(self, params: list[ZeroParam]) -> None:
+        for has_secondary in (True, False):  # it gathers these over different groups
+            if batch := [each for each in params if each.has_secondary == has_secondary]:
+                with disk.in_memory(raw := [each.param for each in batch]):
+                    handle = raw[0].all_gather_coalesced(raw)
+                batch[0].layout.group.count_collective()
+                self._expect(batch, handle.wait)
+
+    def _make_whole_here(self, local: int) -> None:
         """With one rank the partition is the whole, and needs no copy unless it is offloaded."""
-        partition = param.ds_tensor
-        is_whole = partition.numel() == param.ds_numel and partition.dtype == param.dtype and not disk.is_on_disk(param)
-        return bool(
-            is_whole and partition.device == self._comm.device and CommGroup.of(param.ds_process_group).size == 1
-        )
+        others = []
+        for each in self._listed(local):
+            if not each.numel:
+                each.install(each.placeholder.new_empty(each.layout.shape))
+                self._note_coming([each])
+            elif each.route is Route.OURS and not each.is_on_disk and each.partition.device == self._comm.device:
+                each.install(each.partition.detach().view(each.layout.shape))
+                self._note_coming([each])
+            else:
+                others.append(each)
+        self._start_deepspeeds([each for each in others if each.route is Route.DEEPSPEEDS])
+        for bucket in self._plan(local & self._wanted):
+            self._start(bucket)
 
-    def _expect(self, params: list[Any], finish: Wait) -> None:
+    def _read_alone(self, params: list[ZeroParam]) -> None:
+        if any(each.route is Route.DEEPSPEEDS for each in params):
+            raise RankMismatchError("DeepSpeed keeps these weights quantized, so all ranks must use them together.")
+        for each, whole in zip(params, self.transport.read_alone(params), strict=True):
+            each.install(whole)
+        self._note_coming(params)
+
+    def _expect(self, params: list[ZeroParam], finish: Wait, at_once: bool = False) -> None:
         def wait() -> None:
-            for param in params:
-                del self._arrivals[param.ds_id]
-            with _plain_tensors():
+            del self._arrivals[wait]
+            for each in params:
+                each.arrival = None
+            with plain_tensors():
                 finish()
 
-        self._arrivals.update(dict.fromkeys((param.ds_id for param in params), wait))
-        self._count_live(params)
-        if not self._comm.overlaps:
+        self._arrivals[wait] = None
+        for each in params:
+            each.arrival = wait
+        self._note_coming(params)
+        if at_once or not self._comm.overlaps:
             wait()
 
-    def _count_live(self, params: list[Any]) -> None:
-        for param in params:
-            if not is_persistent(param) and param.ds_id not in self.live:
-                self.live[param.ds_id] = param
-                self.live_numel += param.ds_numel
+    def _note_coming(self, params: list[ZeroParam]) -> None:
+        self._stream = self._comm.streams.current()
+        for each in params:
+            self._wanted &= ~each.bit
+            if not each.is_persistent and each not in self.live:
+                self.live[each] = None
+                self.live_numel += each.numel
 
-    @staticmethod
-    def _install(bucket: Bucket, finish: Any) -> None:
-        # Until now they counted as partitioned, so the program may have gathered some by itself.
-        for param, whole in zip(_params_of(bucket), finish(), strict=True):
-            if param.ds_status is NOT_AVAILABLE:
-                param.data, param.ds_status = whole, AVAILABLE
+    def _listed(self, bits: int) -> list[ZeroParam]:
+        return [self.params[index] for index in set_bits(bits)]
 
-
-def _gather_as_deepspeed(params: list[Any]) -> Wait:
-    with disk.in_memory(params):
-        return params[0].all_gather_coalesced(params).wait
+    def _params_of(self, bucket: Bucket) -> list[ZeroParam]:
+        return [self.params[layout.index] for layout in bucket.layouts]
 
 
-def _is_its_partition(param: Any) -> bool:
-    return bool(param.data_ptr() == param.ds_tensor.data_ptr())
+def _install(members: list[ZeroParam], kept: list[ZeroParam], finish: Finish) -> None:
+    keeps_all = len(kept) == len(members)
+    for each, whole in zip(members, finish(), strict=True):
+        if (keeps_all or each in kept) and not each.is_whole:
+            each.install(whole)
 
 
-def _is_plain(param: Any) -> bool:
-    """The others keep DeepSpeed's gather: those with secondary partitions, or a narrower dtype in transit."""
-    dtype = param.nvme_swapper.dtype if disk.is_on_disk(param) else param.ds_tensor.dtype
-    is_float = dtype == param.dtype and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    return param.ds_numel > 0 and is_float and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
-
-
-def _layout_of(param: Any) -> ShardLayout:
-    return ShardLayout(param, torch.Size(param.ds_shape), CommGroup.of(param.ds_process_group), param.dtype)
-
-
-def _params_of(bucket: Bucket) -> list[Any]:
-    return [layout.param for layout in bucket.layouts]
+def _is_its_partition(each: ZeroParam) -> bool:
+    return each.layout.group.size == 1 and each.is_whole and each.param.data_ptr() == each.partition.data_ptr()

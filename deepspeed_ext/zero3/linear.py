@@ -1,32 +1,75 @@
 """`F.linear` under ZeRO-3.
 
-DeepSpeed replaces it, process-wide, with a Python autograd function that does not keep a released weight alive.
-Persistent weights are never released, so they can have torch's own, which takes a fraction of the host time.
+torch's own saves a view of the weight for backward, which would keep a released weight alive. DeepSpeed therefore
+replaces it, process-wide, with a Python autograd function that takes three times as long. We run torch's own, and put
+a reference to the parameter in the place of that view. DeepSpeed's remains for the cases where we cannot.
 """
 
 import inspect
+import types
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 
-from .._torch import builtin_linear
+from .._torch import builtin_linear, inside_autograd, inside_func_transform, saved_second_matrix, saved_tensors_hooks
 from ..patching import Patches
+from .params import AVAILABLE, ZERO_PARAM
+from .zero_param import ZeroParam
+
+_FIRST_BLOCK = "deepspeed_ext: first block"
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if torch.jit.is_scripting():  # TorchScript compiles nothing after this branch
         return builtin_linear(input, weight, bias)
-    if not (getattr(weight, "zero_stays_whole", False) and input.dim() > 1 and input.is_contiguous()):
-        return zero3_linear_wrap(input, weight, bias)
-    if bias is None or input.dim() == 2:
+    if torch.compiler.is_compiling():
         return builtin_linear(input, weight, bias)
-    output = builtin_linear(input, weight)
-    return output + bias.to(output.dtype)  # in two steps, to round as DeepSpeed does
+    zero = getattr(weight, ZERO_PARAM, None)
+    if zero is None or not _is_plain_product(input, zero):
+        return zero3_linear_wrap(input, weight, bias)
+    if zero.is_persistent or not torch.is_grad_enabled():
+        return builtin_linear(input, weight, bias)
+    hooks, announce = saved_tensors_hooks(), zero.announce_backward
+    if not (zero.users if hooks is None else _is_first_block_under(hooks[0], zero)) or inside_func_transform():
+        return _announced(zero3_linear_wrap(input, weight, bias), announce)
+    output = builtin_linear(input, weight, bias)
+    if hooks is not None or not input.requires_grad:
+        return _announced(output, announce)
+    saved_second_matrix(output).register_hooks(lambda view: (zero, announce), _unpack)
+    return output
 
 
-def spare_persistent(params: list[torch.Tensor], patches: Patches) -> None:
-    for param in params:
-        patches.set(param, "zero_stays_whole", True)
+def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
+    """One that torch makes with a single `mm`, and with no cast of the weight."""
+    if type(input) is not torch.Tensor or input.dim() < 2 or input.is_nested or input.layout is not torch.strided:
+        return False
+    device = zero.device_type
+    is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.layout.comm_dtype
+    return not is_cast and input.is_contiguous() and input.numel() > 0
+
+
+def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
+    """A checkpoint keeps the views that it recomputes until backward uses them, which is right for one block."""
+    return type(pack) is types.FunctionType and vars(pack).setdefault(_FIRST_BLOCK, zero.block) == zero.block
+
+
+def _announced(output: torch.Tensor, announce: Callable[[], None] | None) -> torch.Tensor:
+    """Backward can enter a block by a side door, such as an auxiliary loss that a layer has kept."""
+    if announce is not None and (node := output.grad_fn) is not None and not inside_autograd():
+        node.register_prehook(lambda grads: announce())
+    return output
+
+
+def _unpack(saved: tuple[ZeroParam, Callable[[], None]]) -> torch.Tensor:
+    zero, announce = saved
+    if not (zero.users and zero.param.ds_status is AVAILABLE) and inside_autograd():
+        announce()
+    return zero.param.data.t()
+
+
+def use_torchs_own(patches: Patches) -> None:
     if torch.nn.functional.linear in (zero3_linear_wrap, _linear):
         patches.set(torch.nn.functional, "linear", _linear)
         forward = LinearFunctionForZeroStage3.forward

@@ -13,6 +13,7 @@ from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError
 
+ZERO_PARAM = "zero_param"  # the attribute with the `ZeroParam` of the engine in charge
 AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
 
 
@@ -51,7 +52,6 @@ def gathered(params: Sequence[Any]) -> Iterator[None]:
     missing = [param for param in params if is_partitioned(param)]
     if missing:
         missing[0].all_gather(param_list=missing)
-        CommGroup.of(missing[0].ds_process_group).count_collective()
     try:
         yield
     finally:
@@ -62,17 +62,17 @@ def gathered(params: Sequence[Any]) -> Iterator[None]:
 def full_param(param: torch.Tensor) -> torch.Tensor:
     """A parameter's whole value, which stays valid after the call. Gradients flow through it to the parameter.
 
-    Every rank must call it for a ZeRO-3 parameter. Any other tensor is returned as it is.
+    Any rank may call it alone, once an engine has the model. A tensor outside ZeRO-3 is returned as it is.
     """
     if not isinstance(param, torch.Tensor):
         raise ArgumentError(f"full_param() takes a parameter, not a {type(param).__name__}.")
     zero: Any = param
     if not hasattr(param, "ds_id"):
         return param
-    if is_partitioned(param):
-        group, timeout = CommGroup.of(zero.ds_process_group), getattr(param, "zero_call_timeout", None)
+    if is_partitioned(param) and not hasattr(param, ZERO_PARAM):
+        group = CommGroup.of(zero.ds_process_group)
         described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
-        agree_on_call(RankSync.of(group), timeout, "full_param", lambda: (None, described, None))
+        agree_on_call(RankSync.of(group), None, "full_param", lambda: (None, described, None))
     with gathered([param]):
         whole = param.clone()
     if whole.grad_fn is not None:

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from .._torch import PARAMETER_TABLE, output_sizes, tree_leaves
+from .._torch import output_sizes, tree_leaves
 from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..log import listing
 from ..patching import Patches
-from .fetcher import Fetcher
 from .params import has_partition, is_partitioned
 
 _NAME = "partitioned_name"
@@ -20,7 +19,7 @@ _SPEAKS_OF_NO_ELEMENTS = re.compile(r"[\[(]0[\])]")
 def _error(names: list[str]) -> UnsupportedError:
     return UnsupportedError(
         f"{listing(names, most=3)} was used outside its module's forward, where ZeRO-3 has it partitioned. "
-        "On every rank, compute with deepspeed_ext.full_param(param) instead. To change weights, as a merge of "
+        "Compute with deepspeed_ext.full_param(param) instead. To change weights, as a merge of "
         "adapters does, use `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):`."
     )
 
@@ -62,14 +61,16 @@ class _Derived(_NamesItself, torch.Tensor):
 class PartitionedUse:
     """Owns the parameters that the program has taken from their modules since the last pass, while they were empty."""
 
-    def __init__(self, model: torch.nn.Module, param_index: ParamIndex, fetcher: Fetcher, patches: Patches) -> None:
-        self._fetcher = fetcher
+    def __init__(self, param_index: ParamIndex, patches: Patches) -> None:
         self._names = {param: name for name, param in param_index.params.items() if has_partition(param)}
         self._marks = Patches()
         patches.on_undo(self.unmark)
-        for module in model.modules():
-            if hasattr(table := getattr(module, PARAMETER_TABLE), "on_read"):
-                patches.set(table, "on_read", self._after(table.on_read))
+
+    def mark(self, param: Any) -> None:
+        """The program has read it outside any forward."""
+        if torch.is_grad_enabled() and type(param) is torch.nn.Parameter and is_partitioned(param):
+            self._marks.set(param, _NAME, self._names[param])
+            self._marks.set(param, "__class__", _Read)
 
     def unmark(self) -> None:
         """A pass begins, and should not pay for the marks."""
@@ -93,13 +94,3 @@ class PartitionedUse:
                     nodes.append(source)
         if found:
             raise _error(list(found)) from error
-
-    def _after(self, on_read: Any) -> Any:
-        def read(key: str, param: Any) -> None:  # a closure, which a deep copy of the model does not look into
-            on_read(key, param)
-            is_outside = not self._fetcher.calls and torch.is_grad_enabled()
-            if is_outside and type(param) is torch.nn.Parameter and is_partitioned(param) and param in self._names:
-                self._marks.set(param, _NAME, self._names[param])
-                self._marks.set(param, "__class__", _Read)
-
-        return read

@@ -1,20 +1,20 @@
-"""The order in which the last pass needed parameters, as a forecast for this one."""
+"""The order in which this rank's last passes needed parameters, as a forecast for this one."""
 
 import bisect
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
-from ..comm.ops import Op
+from .zero_param import ZeroParam
 
-_LONGEST = 1 << 17  # a program that only ever calls submodules never restarts the trace
+_LONGEST = 1 << 17
 _UPCOMING = 32
 
 
 class Limits(NamedTuple):
     """In elements. The first three are DeepSpeed's `stage3_*` settings."""
 
-    prefetch: int  # what each module adds to the look-ahead
+    prefetch: int  # what each layer adds to the look-ahead
     reuse_distance: int
     live: int
     look_ahead: int
@@ -22,74 +22,83 @@ class Limits(NamedTuple):
 
 
 class Use(NamedTuple):
-    op: Op
-    params: list[Any]
+    key: Hashable
+    params: list[ZeroParam]
 
 
 class Trace:
+    """Owns the forecast and the place in it. It forecasts only what two passes in a row have used."""
+
     def __init__(self) -> None:
         self._seen: list[Use] = []
+        self._earlier: set[Hashable] = set()  # the uses of the pass before
+        self._cursor = self._prefetched_to = 0
         self._expect([])
-        self.on_track = False
-        self._prefetched_to = 0
 
     def restart(self) -> None:
-        """A pass that only stopped early, as an evaluation does, leaves the forecast as it was."""
-        if self._seen and not self.on_track:
-            self._expect(self._seen)
-        self._seen, self._prefetched_to = [], 0
-        self.on_track = bool(self._uses)
+        """A pass that only stopped early, as one without a backward does, leaves the forecast as it was."""
+        seen, self._seen = self._seen, []
+        if [use.key for use in seen] != self._keys[: len(seen)]:
+            self._expect([use for use in seen if not self._earlier or use.key in self._earlier])
+            self._earlier = {use.key for use in seen}
+        elif len(seen) == len(self._keys):
+            self._earlier = set(self._places)
+        self._cursor = self._prefetched_to = 0
 
-    def visit(self, use: Use) -> None:
+    def is_detour(self, key: Hashable) -> bool:
+        return bool(self._keys) and key not in self._places
+
+    def visit(self, use: Use) -> bool:
+        """Returns whether the pass has jumped to another place in the forecast."""
         if len(self._seen) == _LONGEST:
             self.restart()
-        position = len(self._seen)
         self._seen.append(use)
-        if self.on_track:
-            expected = self._uses[position] if position < len(self._uses) else None
-            self.on_track = expected is not None and expected.op.digest == use.op.digest
+        if (places := self._places.get(use.key)) is None:
+            return False
+        place = places[min(bisect.bisect_left(places, self._cursor), len(places) - 1)]
+        has_jumped, self._cursor = place != self._cursor, place + 1
+        self._prefetched_to = self._cursor if has_jumped else max(self._prefetched_to, self._cursor)
+        return has_jumped
 
-    def to_prefetch(self, limits: Limits, room: int) -> Iterator[Any]:
-        """Top the look-ahead up once a batch of it is free, so that gathers are few and large."""
-        if not self.on_track:
-            return
-        position = len(self._seen)
-        self._prefetched_to = max(self._prefetched_to, position)
-        numel = min(limits.prefetch * position, limits.look_ahead)
+    def to_prefetch(self, limits: Limits, room: int) -> list[ZeroParam]:
+        """Tops the look-ahead up once a batch of it is free, so that gathers are few and large."""
+        numel = min(limits.prefetch * self._params_before[self._cursor], limits.look_ahead)
         ahead, batch = self._distance(self._prefetched_to), min(numel / 2, limits.batch)
+        params: list[ZeroParam] = []
         if ahead > numel - batch or (room < batch and ahead > batch):
-            return
-        end = self._numel_before[self._prefetched_to] + room
+            return params
         while self._prefetched_to < len(self._uses) and self._distance(self._prefetched_to) < numel:
-            if self._numel_before[self._prefetched_to + 1] > end:
-                return
+            missing = [each for each in self._uses[self._prefetched_to].params if each.is_missing]
+            if (room := room - sum(each.numel for each in missing)) < 0:
+                break
             self._prefetched_to += 1
-            yield from self._uses[self._prefetched_to - 1].params
+            params += missing
+        return params
 
-    def upcoming(self) -> Iterator[Any]:
+    def upcoming(self) -> Iterator[ZeroParam]:
         """The parameters of the next few uses that the prefetching has not got to."""
-        if self.on_track:
-            for use in self._uses[self._prefetched_to : self._prefetched_to + _UPCOMING]:
-                yield from use.params
+        for use in self._uses[self._prefetched_to : self._prefetched_to + _UPCOMING]:
+            yield from use.params
 
-    def is_needed_soon(self, param: Any, within: int) -> bool:
+    def is_needed_soon(self, param: ZeroParam, within: int) -> bool:
         """Within `within` elements of other parameters, or sooner than the prefetching has got to."""
-        if not self.on_track:
+        positions = self._positions.get(param)
+        if positions is None or positions[-1] < self._cursor:
             return False
-        positions = self._positions.get(param.ds_id, ())
-        following = bisect.bisect_left(positions, len(self._seen))
-        if following == len(positions):
-            return False
-        return positions[following] < self._prefetched_to or self._distance(positions[following]) < within
+        position = positions[bisect.bisect_left(positions, self._cursor)]
+        return position < self._prefetched_to or self._distance(position) < within
 
     def _distance(self, position: int) -> int:
-        return self._numel_before[position] - self._numel_before[len(self._seen)]
+        return self._numel_before[position] - self._numel_before[self._cursor]
 
     def _expect(self, uses: list[Use]) -> None:
-        self._uses = uses
-        sizes = (sum(param.ds_numel for param in use.params) for use in uses)
+        self._uses, self._keys = uses, [use.key for use in uses]
+        sizes = (sum(param.numel for param in use.params) for use in uses)
         self._numel_before = list(itertools.accumulate(sizes, initial=0))
-        self._positions: dict[int, list[int]] = {}
+        self._params_before = list(itertools.accumulate((len(use.params) for use in uses), initial=0))
+        self._places: dict[Hashable, list[int]] = {}
+        self._positions: dict[ZeroParam, list[int]] = {}
         for position, use in enumerate(uses):
+            self._places.setdefault(use.key, []).append(position)
             for param in use.params:
-                self._positions.setdefault(param.ds_id, []).append(position)
+                self._positions.setdefault(param, []).append(position)

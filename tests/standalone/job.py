@@ -29,5 +29,9 @@ for step in range(3):
     engine.backward(engine(torch.full((1, 5), rank + 1.0, device=engine.device)).sum())
     assert engine.grads.full("weight").tolist() == [[(size + 1) / 2] * 5] * 3
     engine.step()
+if mode == "read at the end" and rank == 0:
+    time.sleep(1)
+    expected = torch.ones(1, 5) @ deepspeed_ext.full_param(model.weight).T
+    torch.testing.assert_close(engine(torch.ones(1, 5)), expected)
 assert engine._training.window.reducer.kernels.native and engine._training.window.reducer.buckets_reduced == 3
 print(f"trained rank {rank} of {size} at {os.environ['MASTER_ADDR']} from {deepspeed_ext.__file__}\n", end="")

@@ -21,10 +21,9 @@ def test_deepspeed_launcher_runs_an_unedited_script():
     assert_trained(run([*deepspeed_launcher(), "--module", "deepspeed_ext", JOB, "unedited"]), 2)
 
 
-def test_torchrun():
-    assert_trained(
-        run(["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", JOB]), 2
-    )
+def test_torchrun_and_a_rank_that_reads_after_the_other_has_ended():
+    command = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert_trained(run([*command, JOB, "read at the end"]), 2)
 
 
 def test_mpirun():

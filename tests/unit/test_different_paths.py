@@ -1,14 +1,12 @@
-"""Ranks that use different parameters get the single-process result, or all get an error that says why not."""
+"""Ranks that use different parameters get the single-process result."""
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed.nn.functional as differentiable
-from harness import STAGES, Setup, assert_close, assert_identical, assert_ours_ran, batch, micro_step, train, weights
+from harness import STAGES, Setup, assert_close, assert_ours_ran, batch, train
 from small_model import Small
 from torch import nn
-
-from deepspeed_ext import DeepSpeedExtError
 
 PATHS = {
     "one expert each": lambda data: [data.rank % 2],
@@ -79,31 +77,11 @@ def test_stages_0_to_2(setup, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("how", ["own weights", "leaf", "never partitioned"])
+@pytest.mark.parametrize("how", ["modules", "own weights", "leaf", "never partitioned"])
 @pytest.mark.pairwise
-def test_stage_3_when_the_ranks_gather_the_same(path, how):
+def test_stage_3(path, how):
     setup = Setup(3, gas=2, offload=how == "leaf", persist_below=1000 if how == "never partitioned" else 10)
     check_against_twin(setup, lambda: Routed(path, Picker if how == "own weights" else Router, leaf=how == "leaf"))
-
-
-@pytest.mark.parametrize("path", ["one expert each", "opposite order", "skipped on one rank"])
-@pytest.mark.parametrize("prefetch", [0, 10**6])
-@pytest.mark.parametrize("alike_at_first", [0, 3])
-@pytest.mark.pairwise
-def test_stage_3_raises_on_every_rank_before_any_weight_changes(path, prefetch, alike_at_first):
-    def make_model():
-        return Routed(lambda data: PATHS[path](data) if data.number == 99 else [0, 1, 2])
-
-    setup, zero = Setup(3), {"stage3_prefetch_bucket_size": prefetch, "stage3_max_reuse_distance": prefetch}
-    engine = train(setup.engine(make_model, zero=zero), alike_at_first)
-    before = weights(engine)
-    with pytest.raises(
-        DeepSpeedExtError, match=r"module 'moe\.experts\.\d' \(inside Router 'moe'\).*set_z3_leaf_modules"
-    ):
-        micro_step(engine, 99)
-    engine.grads.discard()
-    assert_identical(weights(engine), before)
-    setup.twin(make_model).train(alike_at_first + 2).assert_weights(train(engine, 2, start=alike_at_first))
 
 
 def test_stage_3_takes_a_path_that_changes_alike_on_all_ranks():

@@ -8,13 +8,14 @@ import random
 import deepspeed
 import pytest
 import torch
-from harness import DTYPES, Setup, assert_ours_ran, batch, micro_step, native_collectives, rank, world_size
+from harness import DTYPES, TOLERANCE, Setup, assert_ours_ran, batch, micro_step, native_collectives, rank, world_size
 from small_model import Small, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext.compat.names import is_before
 from deepspeed_ext.errors import RankMismatchError
+from deepspeed_ext.gradients.window import Contents
 
 FIRST_SEED, DRAWS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("DRAWS", 24))
 SEEDS = range(FIRST_SEED, FIRST_SEED + DRAWS)
@@ -80,13 +81,17 @@ def make_optimizer(params):
     return torch.optim.SGD([{"params": group} for group in groups if group], lr=0.02, momentum=0.5)
 
 
+def on_ranks(takes_part):
+    return lambda model, data: model(data) * takes_part[data.rank]
+
+
 class Draw:
     """One program, run on an engine and on its twin. Every rank draws the same."""
 
     def __init__(self, seed, folder):
         self.folder, self.saved, self.second = folder, None, None
         self.rng = rng = random.Random(seed)
-        stage, precision = rng.randrange(4), rng.choice(["fp32", *DTYPES])
+        stage, precision = rng.choice([0, 1, 2, 3, 3]), rng.choice(["fp32", *DTYPES])
         self.setup = setup = Setup(
             stage,
             precision,
@@ -107,11 +112,8 @@ class Draw:
         # A path lasts for one pass, for long enough that the ranks' schedule settles, or for ever.
         ranks_differ, lasts = rng.random() < 0.4, rng.choice([1, 4, 4, 5, 1000])
         changing = rng.choice([range(world_size()), [rng.randrange(world_size())]])
-        is_gathering = stage == 3 and setup.persist_below < 10**6
-        leaf = is_gathering and (ranks_differ or rng.random() < 0.3)
-        self.may_be_refused = is_gathering and not leaf and len(changing) < world_size()
-        self.lasts = lasts = max(lasts, 4) if self.may_be_refused else lasts
-        self.ranks_agree = not ranks_differ
+        leaf = stage == 3 and rng.random() < 0.15
+        self.ranks_agree = not ranks_differ and len(changing) == world_size()
         self.calm = rng.choice([0, 4])  # passes before the first move
         self.end = self.calm + 7
 
@@ -135,16 +137,12 @@ class Draw:
     def run(self):
         while self.passes < self.end:
             start = self.passes
-            try:
-                self.fail_and_recover() if self.chance(
-                    0.25
-                ) and 0 < start < self.end - self.setup.gas else self.train_a_window()
-            except RankMismatchError:  # stage 3 cannot follow ranks into different modules
-                turns = (number // self.lasts for number in range(start, start + self.setup.gas))
-                if not (self.may_be_refused and any(turn % 2 for turn in turns)):
-                    raise
-                self.engine.grads.discard()
-                self.twin.optimizer.zero_grad()
+            if self.chance(0.25) and 0 < start < self.end - self.setup.gas:
+                self.fail_and_recover()
+            elif self.chance(0.2):
+                self.train_joined()
+            else:
+                self.train_a_window()
             self.passes = start + self.setup.gas
         for name in self.trainable:  # DeepSpeed shows no master weights of frozen ones
             self.engine.module.get_parameter(name).requires_grad_(True)
@@ -153,51 +151,91 @@ class Draw:
         engine, twin = self.engine, self.twin
         if self.chance(0.3):
             self.freeze_and_unfreeze()
-        # Drawn ahead, because ranks that are refused may stop at different moves.
-        for position, seed in enumerate([self.rng.random() for _ in range(self.setup.gas)]):
-            rng, number, is_calm = random.Random(seed), self.passes + position, self.passes < self.calm
-
-            def chance(share, rng=rng, is_calm=is_calm):
-                return rng.random() < share and not is_calm
-
-            if chance(0.12):
+        for position in range(self.setup.gas):
+            number = self.passes + position
+            if self.chance(0.12):
                 with engine.probe("last.*"):
                     engine.backward(engine(batch(0)))
-            if chance(0.12) and position == 0:
+            if self.chance(0.12) and position == 0:
                 engine.backward(engine(batch(0)))
                 engine.zero_grad()
-            if chance(0.15) and self.ranks_agree:
+            if self.chance(0.15) and self.ranks_agree:
                 self.drop_a_second_engines_pass()
-            with engine.no_sync() if chance(0.2) else contextlib.nullcontext():
+            if self.chance(0.15):
+                self.hold_back_more_on_one_rank()
+            with engine.no_sync() if self.chance(0.2) else contextlib.nullcontext():
                 engine.backward(engine(batch(number)))
             twin.backward(number)
-            if chance(0.1):  # two passes for one step
+            if self.chance(0.1):  # two passes for one step
                 engine.backward(engine(batch(0)))
                 twin.backward(0)
-            if chance(0.4):
+            if self.chance(0.4):
                 # After an update a weight may round the other way to 16 bits, and these sums can nearly cancel.
                 has_drifted = self.setup.precision != "fp32" and engine.global_steps > 0
-                twin.assert_grads(engine.grads.items(), slack=1 + has_drifted)
-            if self.move_at_any_moment(rng, chance):
+                is_reduced = engine._training.window.contents is Contents.REDUCED
+                self.read_on_some_ranks(
+                    lambda slack=1 + has_drifted: twin.assert_grads(engine.grads.items(), slack), not is_reduced
+                )
+            if self.move_at_any_moment():
                 return
             engine.step()
             if position + 1 == self.setup.gas:
                 twin.step()
-            if self.move_at_any_moment(rng, chance):
+            if self.move_at_any_moment():
                 return
 
-    def move_at_any_moment(self, rng, chance):
+    def train_joined(self):
+        counts = [self.rng.randint(0, self.setup.gas) for _ in range(world_size())]
+        counts[self.rng.randrange(world_size())] = self.setup.gas
+        with self.engine.join():
+            for position in range(counts[rank()]):
+                micro_step(self.engine, self.passes + position)
+        for position in range(self.setup.gas):
+            self.twin.backward(self.passes + position, loss_of=on_ranks([position < count for count in counts]))
+        self.twin.step()
+
+    def hold_back_more_on_one_rank(self):
+        busy = self.rng.randrange(world_size())
+        if rank() == busy:
+            with self.engine.no_sync():
+                self.engine.backward(self.engine(batch(1)))
+        self.twin.backward(1, loss_of=on_ranks([other == busy for other in range(world_size())]))
+
+    def read_on_some_ranks(self, read, needs_all=False):
+        readers, others_wait = (
+            self.rng.choice([range(world_size()), [self.rng.randrange(world_size())]]),
+            self.chance(0.5),
+        )
+        if needs_all or rank() in readers:
+            read()
+        if others_wait:
+            torch.distributed.barrier()
+
+    @torch.no_grad()
+    def evaluate_unequally(self):
+        counts = [self.rng.randint(1, 4) for _ in range(world_size())]
+
+        def evaluate():
+            for number in range(counts[rank()]):
+                loss = self.engine(batch(number)).item()
+                assert loss == pytest.approx(
+                    self.twin.model(batch(number)).item(), 10 * TOLERANCE[self.setup.precision]
+                )
+
+        self.read_on_some_ranks(evaluate)
+
+    def move_at_any_moment(self):
         """Returns whether the window is over."""
-        if self.may_be_refused:  # these moves have collectives of DeepSpeed's, which check nothing
-            return False
-        if chance(0.08) and self.passes + self.setup.gas < self.end:  # the masters follow at the next pass
-            self.write(rng)
-        if chance(0.04):
+        if self.chance(0.15):
+            self.evaluate_unequally()
+        if self.chance(0.08) and self.passes + self.setup.gas < self.end:  # the masters follow at the next pass
+            self.write(self.rng)
+        if self.chance(0.04):
             self.engine.save_checkpoint(self.folder)
             self.saved = copy.deepcopy(
                 (self.twin.model.state_dict(), self.twin.optimizer.state_dict(), self.twin.start)
             )
-        elif self.saved and chance(0.25) and self.engine.global_steps:
+        elif self.saved and self.chance(0.25) and self.engine.global_steps:
             self.engine.load_checkpoint(self.folder)
             weights, state, self.twin.start = copy.deepcopy(self.saved)
             self.twin.model.load_state_dict(weights)

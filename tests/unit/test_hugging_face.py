@@ -1,5 +1,6 @@
 """Unmodified accelerate, Trainer and PEFT, after `patch()`."""
 
+import contextlib
 import json
 import os
 
@@ -47,18 +48,26 @@ def reset_frameworks():
         accelerate.PartialState(cpu=True)
 
 
-@pytest.fixture(autouse=True)
-def patched():
+@contextlib.contextmanager
+def patched_frameworks():
     environment, stock = dict(os.environ), deepspeed.initialize
     assert stock is not deepspeed_ext.initialize
     deepspeed_ext.patch()
     deepspeed_ext.patch()
-    yield
-    deepspeed_ext.unpatch()
-    assert deepspeed.initialize is stock
-    reset_frameworks()
-    os.environ.clear()
-    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        deepspeed_ext.unpatch()
+        assert deepspeed.initialize is stock
+        reset_frameworks()
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def patched():
+    with patched_frameworks():
+        yield
 
 
 def engine_of(model):
@@ -243,7 +252,7 @@ def test_trainer_resumes_what_one_rank_has_saved(stage, shared_path):
     def trainer_for(steps):
         return make_trainer(Setup(stage), llama, shared_path, steps, save_strategy="steps", save_steps=2)
 
-    (first := trainer_for(2)).train()
+    (first := trainer_for(3)).train()
     engine = engine_of(first.model)
     expected, groups.mpu = weights(engine), FewerRanks()
 
@@ -255,9 +264,9 @@ def test_trainer_resumes_what_one_rank_has_saved(stage, shared_path):
     alone.load_checkpoint(shared_path / "checkpoint-2")
     alone.save_checkpoint(shared_path / ["checkpoint-2", "unused"][rank()])
     groups.mpu = None
-    (trainer := trainer_for(2)).train(resume_from_checkpoint=True)
+    (trainer := trainer_for(3)).train(resume_from_checkpoint=str(shared_path / "checkpoint-2"))
     assert engine_of(trainer.model).loaded_checkpoint_dp_world_size == 1
-    assert_identical(weights(engine_of(trainer.model)), expected)
+    assert_close(weights(engine_of(trainer.model)), expected)
 
 
 def test_the_monitor_reaches_trainers_reporting(shared_path):
@@ -386,7 +395,7 @@ def test_get_engine():
     ids=str,
 )
 @pytest.mark.parametrize("make_model", [llama, lora_on_linears])
-def test_language_models_match_stock_bitwise(setup, make_model):
+def test_language_models_match_stock(setup, make_model):
     results = []
     for stock in (True, False):
         deepspeed_ext.unpatch()
@@ -397,6 +406,6 @@ def test_language_models_match_stock_bitwise(setup, make_model):
             engine.step()
         engine.eval()
         results.append(
-            weights(engine) | {"text": engine.generate(tokens(batch(0)), max_new_tokens=3, min_new_tokens=3)}
+            weights(engine) | {"text": engine.generate(tokens(batch(0)), max_new_tokens=3, min_new_tokens=3).float()}
         )
-    assert_identical(*results)
+    (assert_close if setup.stage == 3 else assert_identical)(*results)

@@ -1,4 +1,4 @@
-"""Calls that only some ranks make, or make differently, end in an error and leave training usable."""
+"""Calls that need all ranks end in an error if only some make them, or make them differently. Training goes on."""
 
 import time
 
@@ -7,17 +7,21 @@ import torch
 import torch.distributed as dist
 from harness import GROUP_TIMEOUT, STAGES, Net, Setup, batch, rank, train
 
-import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
 
 ABSENT = r"ranks? 1(, 2)? "
+
+
+def hold_back(engine, number):
+    with engine.no_sync():
+        engine.backward(engine(batch(number)))
 
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_different_arguments_raise_on_all_ranks(stage):
     setup = Setup(stage)
     engine, is_first = setup.engine(), rank() == 0
-    engine.backward(engine(batch(0)))
+    hold_back(engine, 0)
     grads = engine.grads
     for call, message in [
         (lambda: grads.full("gain" if is_first else "embed.weight"), r"rank 0 called grads.full\('gain'\)"),
@@ -38,11 +42,10 @@ def test_different_arguments_raise_on_all_ranks(stage):
 def test_a_call_on_one_rank_times_out_and_names_the_others():
     setup = Setup(3)
     engine = setup.engine(ext={"call_timeout": 0.3})
-    engine.backward(engine(batch(0)))
+    hold_back(engine, 0)
     calls = {
         r"grads\.full": lambda: engine.grads.full("gain"),
         r"engine\.probe": lambda: engine.probe().__enter__(),
-        "full_param": lambda: deepspeed_ext.full_param(engine.module.embed.weight),
     }
     for name, call in calls.items():
         if rank() == 0:
@@ -60,16 +63,16 @@ def test_a_call_on_one_rank_fails_at_once_when_the_others_train_on(where):
     setup = Setup(2, gas=2)
     engine = setup.engine()
 
-    def read_alone(engine):
-        with pytest.raises(DeepSpeedExtError, match=rf"grads\.norms\(\).*{ABSENT}went on with training"):
-            engine.grads.norms()
+    def write_alone(engine):
+        with pytest.raises(DeepSpeedExtError, match=rf"grads\.set\(\).*{ABSENT}went on with training"):
+            engine.grads.set("gain", torch.ones(()))
 
     if rank() == 0 and where == "step hook":
-        engine.register_step_hook(read_alone)
+        engine.register_step_hook(write_alone)
     for number in range(2):
         engine.backward(engine(batch(number)))
         if rank() == 0 and where == ["mid-window", "after backward"][number]:
-            read_alone(engine)
+            write_alone(engine)
         engine.step()
     setup.twin().train(1).assert_weights(engine)
 
@@ -83,7 +86,7 @@ def test_a_slow_rank_is_waited_for():
 
 def test_leaving_items_early_on_one_rank_is_noticed():
     engine = Setup(2).engine()
-    engine.backward(engine(batch(0)))
+    hold_back(engine, 0)
     items = engine.grads.items()
     next(items)
     if rank() == 0:

@@ -1,4 +1,4 @@
-"""Steady passes replay a schedule of collectives, and ranks that leave it still get the right gradient or an error."""
+"""Steady passes replay a schedule of collectives, and ranks that leave it still get the right gradient."""
 
 import contextlib
 
@@ -10,7 +10,6 @@ from test_different_paths import PATHS, Contrastive, Routed
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.comm import rank_sync
 from deepspeed_ext.comm.hosts import Hosts
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
@@ -56,7 +55,7 @@ def test_a_steady_micro_step_has_at_most_three_exchanges(stage, gas, sync, offlo
 @pytest.mark.parametrize("setup", [Setup(0, bucket=50), Setup(2, bucket=50), Setup(3, bucket=50)], ids=str)
 def test_ranks_that_part_after_the_schedule_has_settled(setup, path):
     def make_model():
-        return Routed(lambda data: PATHS[path](data) if data.number in (5, 9) else [0, 1, 2], leaf=setup.stage == 3)
+        return Routed(lambda data: PATHS[path](data) if data.number in (5, 9) else [0, 1, 2])
 
     engine, twin = setup.engine(make_model), setup.twin(make_model)
     for number in range(11):
@@ -79,7 +78,7 @@ def test_evaluation_and_skipped_backward_passes_between_replayed_steps():
             for _ in range(7):
                 with torch.no_grad(), counting_exchanges() as purposes:
                     engine(batch(91))
-            assert len(purposes) == 2
+            assert len(purposes) == 1
     setup.twin(Deep).train(8).assert_weights(engine)
 
 
@@ -87,44 +86,51 @@ def parting_at_99():
     return Routed(lambda data: PATHS["skipped on one rank"](data) if data.number == 99 else [0, 1, 2])
 
 
-def test_ranks_that_part_in_a_replayed_evaluation_all_raise_inside_it():
-    engine = Setup(3).engine(parting_at_99)
+def test_ranks_that_part_in_a_replayed_evaluation():
+    engine, twin = Setup(3).engine(parting_at_99), Setup(3).twin(parting_at_99)
     with torch.no_grad():
-        for number in range(7):
-            engine(batch(number))
-        with pytest.raises(DeepSpeedExtError, match="set_z3_leaf_modules"):
-            engine(batch(99))
-    engine.grads.discard()
-    Setup(3).twin(parting_at_99).train(2).assert_weights(train(engine, 2))
+        for number in [*range(7), 99, 7]:
+            assert engine(batch(number)).item() == pytest.approx(twin.model(batch(number)).item(), rel=1e-5)
+    twin.train(2).assert_weights(train(engine, 2))
 
 
-def test_a_rank_that_leaves_forward_does_not_drain_backward_into_the_programs_collective(monkeypatch):
-    monkeypatch.setattr(rank_sync, "GRACE", 0.2)
-    engine, total = train(Setup(3).engine(parting_at_99), 4), torch.ones(1, device=DEVICE)
-    with pytest.raises(DeepSpeedExtError, match=r"kept to the path.*leaf") if rank() == 1 else contextlib.nullcontext():
-        engine(batch(99))
-    dist.all_reduce(total)
-    assert total.item() == dist.get_world_size()
-    engine.grads.discard()
-    Setup(3).twin(parting_at_99).train(6).assert_weights(train(engine, 2, start=4))
+@pytest.mark.parametrize("settled", [0, 5])
+@pytest.mark.parametrize("remedy", ["discard", "zero"])
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device lets the other hosts run past the failure")
+def test_one_rank_raises_in_forward_and_the_loop_all_reduces_before_backward(settled, remedy):
+    engine, twin = train(Setup(3).engine(Deep), settled), Setup(3).twin(Deep).train(settled)
+    with engine.module[1].register_forward_pre_hook(lambda *unused: (1 / (rank() != 1)) and None):
+        try:
+            loss = engine(batch(90))
+        except (ZeroDivisionError, DeepSpeedExtError):
+            assert rank() == 1 or remedy == "discard"
+            loss = engine.grads.discard() if remedy == "discard" else torch.zeros((), requires_grad=True)
+    assert (loss is None) == (remedy == "discard")
+    if loss is not None:
+        dist.all_reduce(loss.detach().clone())
+        engine.backward(loss)
+        engine.step()
+        twin.backward(90, loss_of=lambda model, data: model(data) * (data.rank != 1))
+        twin.step()
+    twin.train(2, start=settled).assert_weights(train(engine, 2, start=settled))
 
 
-def test_a_rank_that_skips_backward_is_named():
+def test_a_rank_that_skips_backward_and_steps_is_named():
     engine = train(Setup(3).engine(Deep), 4)
     before = weights(engine)
-    with pytest.raises(DeepSpeedExtError, match="different paths"):
+    with pytest.raises(DeepSpeedExtError, match=r"different paths.*engine\.join"):
         loss = engine(batch(4))
-        engine(batch(5)) if rank() == 1 else engine.backward(loss)
+        engine.step() if rank() == 1 else engine.backward(loss)
     engine.grads.discard()
     assert_identical(weights(engine), before)
     Setup(3).twin(Deep).train(6).assert_weights(train(engine, 2, start=4))
 
 
-@pytest.mark.parametrize(("stage", "place"), [(0, "_flatten"), (2, "_flatten"), (3, "_flatten"), (3, "_start")])
+@pytest.mark.parametrize(("stage", "place"), [(0, "_flatten"), (2, "_flatten"), (3, "_flatten"), (3, "start")])
 @pytest.mark.parametrize("settled", [1, 5])
 def test_running_out_of_memory_on_one_rank_between_agreeing_and_starting(stage, place, settled):
     engine, calls = train(Setup(stage).engine(Deep), settled), []
-    owner = engine._training.fetcher.gatherer if place == "_start" else engine._training.window.reducer._queue
+    owner = engine._training.fetcher.gatherer.transport if place == "start" else engine._training.window.reducer._queue
 
     def fail_once(bucket):
         calls.append(bucket)

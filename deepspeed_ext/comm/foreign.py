@@ -1,0 +1,44 @@
+"""Counts the collectives that are not ours: the program's, DeepSpeed's and those of other libraries."""
+
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch.distributed as dist
+
+from .._torch import collectives_started, process_groups
+
+started_by_us: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_members: "weakref.WeakKeyDictionary[Any, frozenset[int]]" = weakref.WeakKeyDictionary()  # also of destroyed groups
+
+
+class ForeignCollectives:
+    """Owns each group's count at the last point that all ranks are known to have passed together."""
+
+    def __init__(self) -> None:
+        self._base: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def rebase(self) -> None:
+        self._base = weakref.WeakKeyDictionary({group: count or 0 for group, count in _counts().items()})
+
+    def since_base(self, ranks: Collection[int]) -> tuple[int, int]:
+        """On the groups that hold all of `ranks`, and on the other groups."""
+        totals, base = [0, 0], self._base
+        for group, count in _counts().items():
+            totals[not _members[group].issuperset(ranks)] += (count or 0) - base.get(group, 0)
+        return totals[0], totals[1]
+
+
+def foreign_total() -> int | None:
+    """None if some backend does not count."""
+    counts = list(_counts().values())
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _counts() -> dict[Any, int | None]:
+    for group in process_groups():
+        if group not in _members:
+            _members[group] = frozenset(dist.get_process_group_ranks(group))
+    groups = filter(None, (reference() for reference in _members.keyrefs()))
+    counts = {group: collectives_started(group) for group in groups}
+    return {group: count and count - started_by_us.get(group, 0) for group, count in counts.items()}

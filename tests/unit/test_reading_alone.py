@@ -1,0 +1,116 @@
+"""One rank reads weights or reduced gradients, while the others train on or wait."""
+
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import EACH_STORAGE, Setup, assert_close, batch, micro_step, rank, train, world_size
+from nvme import Nvme
+from safetensors.torch import load_file
+
+from deepspeed_ext import full_param
+
+pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
+OTHERS = {"train on": lambda: None, "wait at a barrier": lambda: dist.barrier()}
+
+
+@torch.no_grad()
+def validate(engine, twin):
+    for number in range(90, 94):
+        assert engine(batch(number)).item() == pytest.approx(twin.model(batch(number)).item(), rel=1e-5)
+
+
+@torch.no_grad()
+def read_weights(engine, twin):
+    assert_close({name: full_param(param) for name, param in engine.module.named_parameters()}, twin.params)
+
+
+@pytest.mark.parametrize("read", [validate, read_weights])
+@pytest.mark.parametrize("others", OTHERS)
+@pytest.mark.parametrize("setup", [Setup(3), Setup(3, offload=True)], ids=str)
+def test_weights(read, others, setup):
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(6):
+        micro_step(engine, number)
+        twin.train(1, start=number)
+        if number in (0, 4):
+            if rank() == number % (world_size() + 1):
+                read(engine, twin)
+            OTHERS[others]()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.slow
+def test_weights_on_disk(shared_path):
+    engine, twin = train(Nvme().engine(shared_path), 2), Nvme().twin().train(2)
+    if rank() == 0:
+        validate(engine, twin)
+    dist.barrier()
+    twin.train(1, start=2).assert_weights(train(engine, 1, start=2))
+
+
+def test_a_reader_waits_for_a_rank_that_has_still_to_update():
+    engine, twin = Setup(3).engine(), Setup(3).twin().train(1)
+    engine.optimizer.optimizer.register_step_pre_hook(lambda *unused: time.sleep(0.3 * (rank() == 1)))
+    micro_step(engine, 0)
+    if rank() == 0:
+        read_weights(engine, twin)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("others", OTHERS)
+@pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+def test_reduced_gradients(others, setup, shared_path):
+    engine, twin = setup.engine(), setup.twin()
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        if rank() == number:
+            twin.assert_grads(grads := dict(engine.grads.items()), slack=2)
+            assert engine.grads.full("gain") == grads["gain"]
+            assert engine.grads.norms() == pytest.approx({n: grad.norm().item() for n, grad in grads.items()}, 1e-5)
+            assert engine.grads.stats()["embed.weight"].max_abs == grads["embed.weight"].abs().max()
+            assert engine.grads.dot(engine.grads) == pytest.approx(engine.grads.global_norm() ** 2, 1e-5)
+            engine.grads.save(folder := shared_path / str(number), "embed.weight")
+            assert load_file(next(folder.glob("*.safetensors")))["embed.weight"].equal(grads["embed.weight"].cpu())
+        OTHERS[others]()
+        engine.step()
+        twin.step()
+    twin.assert_weights(engine)
+
+
+@pytest.mark.parametrize("where", ["mid-window", "step hook"])
+def test_reduced_gradients_inside_a_window_and_a_step(where):
+    setup, seen = Setup(2, gas=2), []
+    engine, twin = setup.engine(), setup.twin()
+    if rank() == 0 and where == "step hook":
+        engine.register_step_hook(lambda engine: seen.append(dict(engine.grads.items())))
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+        if rank() == 0 and where == "mid-window" and not seen:
+            seen.append(dict(engine.grads.items()))
+        engine.step()
+    for number in range(1 if where == "mid-window" else 2):
+        twin.backward(number)
+    if rank() == 0:
+        twin.assert_grads(*seen)
+    setup.twin().train(1).assert_weights(engine)
+
+
+def test_ranks_read_different_gradients():
+    engine, twin = Setup(2).engine(), Setup(2).twin()
+    engine.backward(engine(batch(0)))
+    twin.backward(0)
+    name = ["gain", "embed.weight", "blocks.0.up.bias"][rank()]
+    assert_close({name: engine.grads.full(name)}, {name: twin.grad(name)})
+
+
+def test_a_connection_without_the_token_is_closed_unanswered():
+    server = train(Setup(3).engine(), 1)._training.comm.rank_sync._server
+    address, port, token = server._peers[rank()]
+    for greeting, is_answered in [(bytes(32), False), (bytes.fromhex(token), True)]:
+        with socket.create_connection((address, port), timeout=10) as connection:
+            connection.sendall(greeting + b'["status", 0]\n')
+            assert connection.recv(100).startswith(b'{"value"') == is_answered
