@@ -17,6 +17,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
@@ -39,7 +40,7 @@ ZERO = {  # Hugging Face's "auto", and DeepSpeed's defaults in proportion
 
 
 class Contestant:
-    def __init__(self, name: str, kind: str, layers: int = 32) -> None:
+    def __init__(self, name: str, kind: str, layers: int = 32, **settings: object) -> None:
         torch.nn.functional.linear = TORCH_LINEAR
         torch.manual_seed(0)
         sizes = {"hidden_size": HIDDEN, "intermediate_size": 112, "num_hidden_layers": layers, "vocab_size": 1000}
@@ -54,11 +55,13 @@ class Contestant:
         self.backward, self.finish = torch.Tensor.backward, model.zero_grad
         if name == "DDP":
             self.model = torch.nn.parallel.DistributedDataParallel(model)
+            self.model.register_comm_hook(None, noop_hook)  # it cannot read the fake group's results
         elif name == "FSDP2":
             for module in [*blocks, model]:
                 fully_shard(module, mesh=init_device_mesh(DEVICE.type, (RANKS,)))
         elif name != "bare":
             config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": int(name[-1]), **ZERO}}
+            config |= {"deepspeed_ext": settings} if settings else {}
             optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=0.0)
             package = deepspeed_ext if name.startswith("ours") else deepspeed
             self.model = engine = package.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -73,6 +76,11 @@ class Contestant:
         self.finish()
         return seconds
 
+    def step(self) -> float:
+        start = time.perf_counter()
+        self.train()
+        return time.perf_counter() - start
+
     def generate(self) -> float:
         torch.nn.functional.linear, start = self.linear, time.perf_counter()
         lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
@@ -84,6 +92,14 @@ def compare(runs: dict[str, Callable[[], float]], rounds: int, warmup: int) -> d
     rows = interleaved(runs, rounds, warmup, times_itself=True)
     bare = rows["bare"]["median_ms"]
     return {name: row | {"added": row["median_ms"] / bare - 1} for name, row in rows.items()}
+
+
+def with_the_key(stage: int) -> dict[str, dict[str, float]]:
+    """A whole step that makes no use of "gather_on_use"."""
+    field = {name: Contestant(f"ours {stage}", "dense", gather_on_use=name == "on") for name in ("off", "on")}
+    rows = interleaved({name: each.step for name, each in field.items()}, rounds=60, warmup=5)
+    rows["on"]["added"] = rows["on"]["median_ms"] / rows["off"]["median_ms"] - 1
+    return rows
 
 
 def start() -> None:
@@ -110,6 +126,8 @@ def main() -> None:
         else:
             results[case] = compare({name: each.train for name, each in field.items()}, rounds=20, warmup=5)
         report(f"Host time: {case}", results[case])
+    for stage in (2, 3) if "key" in os.environ.get("BENCH_CASES", "key").split("|") else ():
+        report(title := f"gather_on_use, stage {stage}", results.setdefault(title, with_the_key(stage)))
     save(results)
 
 

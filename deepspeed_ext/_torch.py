@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -33,6 +34,9 @@ PRIVATE_NAMES = """
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
     autograd._get_sequence_nr _C._FunctionBase._sequence_nr ops.aten.mm.default._schema utils._device
+    _C._DisableTorchDispatch _C._disabled_torch_function_impl _C._is_torch_function_enabled Tensor._make_subclass
+    _C._set_throw_on_mutable_data_ptr ops.aten._reshape_alias Tensor._use_count _has_compatible_shallow_copy_type
+    utils._foreach_utils._foreach_supported_types ops.aten._foreach_norm ops.aten._foreach_mul_ ops.aten._foreach_div_
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
 OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
@@ -180,6 +184,27 @@ add_each, copy_each, multiply_each = torch._foreach_add_, torch._foreach_copy_, 
 norm_each = torch._foreach_norm
 builtin_linear, chunk_cat = torch._C._nn.linear, torch._chunk_cat
 PARAMETER_TABLE = "_parameters"
+DATA: Any = torch.Tensor.data
+without_dispatch, without_subclass_functions = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunctionSubclass
+has_subclass_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+as_instance_of: Any = torch.Tensor._make_subclass
+can_share_data, reshape_alias = torch._has_compatible_shallow_copy_type, torch.ops.aten._reshape_alias
+refuse_address = torch._C._set_throw_on_mutable_data_ptr
+
+
+def references_to(tensor: torch.Tensor) -> int:
+    """Those from C++, as from a graph that has saved it."""
+    return int(tensor._use_count())
+
+
+def allow_foreach(subclass: Any) -> None:
+    """`clip_grad_norm_` then takes all its instances in one call."""
+    _foreach_utils._foreach_supported_types.append(subclass)
+
+
+def foreach_operator(name: str) -> Any:
+    return getattr(torch.ops.aten, f"_foreach_{name}")
 
 
 def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:

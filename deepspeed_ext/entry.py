@@ -14,6 +14,7 @@ from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import PIPELINE_ENGINES
 from .runtime.wrapped_initialize import around_wrapper, stock_initialize
+from .runtime.zero_init import Init
 
 _stock_initialize = copy_of(stock_initialize())  # which `around_wrapper` leaves as it is
 _patches = Patches()
@@ -69,6 +70,8 @@ class _WithoutConfig:
 def patch() -> None:
     """Make `deepspeed.initialize` ours, for frameworks that call it themselves. One that has wrapped it keeps that."""
     current = deepspeed.initialize
+    if deepspeed.zero.Init is Init.__base__:
+        _patches.set(deepspeed.zero, "Init", Init)
     if current is stock_initialize():
         _patches.set(deepspeed, "initialize", initialize)
     elif current is not initialize:

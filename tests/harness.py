@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import json
 import os
 
 import deepspeed
@@ -25,6 +26,7 @@ from deepspeed_ext.compat.names import is_before
 
 DEVICE = torch.device(get_accelerator().device_name())
 GROUP_TIMEOUT = int(os.environ.get("GROUP_TIMEOUT", 90))
+EXTRA_SETTINGS = json.loads(os.environ.get("EXTRA_SETTINGS", "{}"))  # for the "deepspeed_ext" block of every engine
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOLERANCE = {"fp32": 2e-5, "bf16": 4e-2, "fp16": 6e-3}
 STAGES = [0, 1, 2, 3]
@@ -139,7 +141,12 @@ class Setup:
                 "stage3_prefetch_bucket_size": 200,
                 "stage3_max_reuse_distance": 300,
             },
-            "deepspeed_ext": {"kernels": "native", **({"sync": self.sync} if self.sync else {}), **(ext or {})},
+            "deepspeed_ext": {
+                "kernels": "native",
+                **EXTRA_SETTINGS,
+                **({"sync": self.sync} if self.sync else {}),
+                **(ext or {}),
+            },
         }
         if self.precision != "fp32":
             config[self.precision] = {"enabled": True}

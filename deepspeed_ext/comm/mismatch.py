@@ -16,6 +16,8 @@ _UNEQUAL_BATCHES = (
 _ADVICE = {
     Kind.DISCARD: "If one has raised, call engine.grads.discard() on every rank, and go on with the next batch.",
     Kind.WRITE: "Every rank must enter a GatheredParameters block that has a modifier_rank.",
+    Kind.WRITE_TO: "Each rank keeps a part of a weight, so every rank must make the write.",
+    Kind.EDIT: "Each rank keeps a part of a gradient, so every rank must make the same edit.",
     Kind.STAY_JOINED: "A rank that is through cannot make this call. Make it after the `with engine.join():` block.",
     Kind.HOOK_WHOLES: 'Every rank must register the same "full" hooks.',
     Kind.DROP: "Every rank must drop the same backward passes.",

@@ -11,6 +11,8 @@ class Kind(enum.Enum):
     BACKWARD = "run backward"
     GATHER = "gather weights"
     WRITE = "write to weights"
+    WRITE_TO = "write to {}"
+    EDIT = "apply {} to the .grad of {}"
     HOOK_WHOLES = 'call "full" hooks (selection {})'
     REDUCE = "reduce gradients"
     REDUCE_ON_REQUEST = "reduce gradients on request"

@@ -5,7 +5,16 @@ from os import PathLike
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictFloat, StrictInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    ValidationError,
+)
 
 from ..errors import ConfigError
 from ..log import suggestion
@@ -37,6 +46,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     kernels: Literal["native", "torch"] | None = Field(default=None, description='"native" or "torch"')
     on_nonfinite: OnNonfinite = Field(default="skip", description='"skip" or "raise"')
     call_timeout: StrictFloat | None = Field(default=None, gt=0, description="a positive number of seconds")
+    gather_on_use: StrictBool = Field(default=False, description="true or false")
     monitor: MonitorSettings | None = None
     optimizer_layout: Literal["flat", "whole"] | None = Field(default=None, description='"flat" or "whole"')
 

@@ -9,6 +9,7 @@ import torch
 from ..comm.ops import Kind, Op, Vote
 from ..errors import ArgumentError, RankMismatchError
 from ..reduction.gather import start_gather
+from ..reduction.layout import ShardLayout
 from ..reduction.reshard import average_into_parts, reshard
 from . import phase
 from .grad_norm import NonFinite
@@ -54,15 +55,7 @@ class Gradients(GradientReader):
             return {name: tensor}
 
         request = self._request("set", choose, detail=lambda: self._fingerprint(value), needs_all=True)
-        everyone = self._comm.group
-        is_shared = all(layout.group.size == everyone.size for layout in request.layouts.values())  # experts are not
-        if is_shared and not all(_are_close(request.details[0], other) for other in request.details):
-            norms = [f"{math.hypot(*fingerprint[::2]):.6g}" for fingerprint in request.details]
-            told = everyone.hosts.describe(norms, lambda ranks, norm: f"{norm} on {ranks}")
-            raise RankMismatchError(
-                f"grads.set({next(iter(request.params))!r}) was given different values on different ranks "
-                f"(norm {told}). Pass the same whole gradient on every rank."
-            )
+        self._check_same(request.details, list(request.layouts.values()), f"grads.set({next(iter(request.params))!r})")
         self._window.replace(dict.fromkeys(request.layouts.values(), value))
 
     @torch.inference_mode(False)
@@ -104,6 +97,17 @@ class Gradients(GradientReader):
         window.reducer.shelf.publish()
         window.hooks.edited.update(own.layouts.values())
         self._rules.note_addition()
+
+    def _check_same(self, fingerprints: list[list[float]], layouts: list[ShardLayout], call: str) -> None:
+        everyone = self._comm.group
+        is_shared = all(layout.group.size == everyone.size for layout in layouts)  # experts are not
+        if is_shared and not all(_are_close(fingerprints[0], other) for other in fingerprints):
+            norms = [f"{math.hypot(*fingerprint[::2]):.6g}" for fingerprint in fingerprints]
+            told = everyone.hosts.describe(norms, lambda ranks, norm: f"{norm} on {ranks}")
+            raise RankMismatchError(
+                f"{call} was given different values on different ranks (norm {told}). Pass the same whole tensor on "
+                "every rank."
+            )
 
     def _check_readable(self, call: str) -> None:
         self._rules.check_readable(call)

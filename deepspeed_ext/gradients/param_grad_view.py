@@ -6,7 +6,7 @@ its tensors in `.grad`, and on every stage takes back whatever it finds there.
 
 import torch
 
-from .._torch import version_of
+from .._torch import version_of, without_subclass_functions
 from ..errors import WindowError
 from ..log import warn
 from ..reduction.layout import ShardLayout
@@ -42,6 +42,13 @@ class ParamGradView:
         self.withdraw()
         self._withheld.clear()
 
+    def retire(self) -> None:
+        """The optimizer is about to take the gradients, or the window to be dropped."""
+
+    def withheld(self) -> set[int]:
+        """The layouts that the update must leave alone, where the optimizer cannot tell that from `.grad`."""
+        return set()
+
     def shows(self, layout: ShardLayout) -> bool:
         return layout in self._shown
 
@@ -62,7 +69,8 @@ class ParamGradView:
         """Adopt changes to `.grad`. Returns whether there were any; new local gradients are left as arrivals."""
         if self._in_grad is InGrad.FOREIGN:
             return False
-        changed = [layout for layout in self._layouts if layout.param.grad is not self._shown.get(layout)]
+        with without_subclass_functions():
+            changed = [layout for layout in self._layouts if layout.param.grad is not self._shown.get(layout)]
         for layout in changed:
             shown, grad = self._shown.pop(layout, None), layout.param.grad
             if self._reduced.is_in(layout, shown):

@@ -82,7 +82,7 @@ class WindowValues:
     def gather_alone(self, layouts: list[ShardLayout]) -> dict[ShardLayout, torch.Tensor]:
         sharded = {each.index: each for each in layouts if not each.replicated}
         own = list(map(self._reducer.reduced.own_part, sharded.values()))
-        wholes = read_alone(sharded, own, self._reducer.shelf, self._comm, torch.float32)
+        wholes = read_alone(sharded, own, self._reducer.shelf, self._comm.rank_sync, self._comm.device, torch.float32)
         found = self.gather([each for each in layouts if each.replicated], False, lambda ranks: None)
         scale = 1 / self._window.storage.loss_scale()
         return found | {each: whole.mul_(scale) for each, whole in zip(sharded.values(), wholes, strict=True)}

@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from .._torch import backward_reaches, backward_reaches_all_leaves, may_be_in_function_forward
+from .._torch import (
+    backward_reaches,
+    backward_reaches_all_leaves,
+    may_be_in_function_forward,
+    without_subclass_functions,
+)
 from ..comm.context import CommContext
 from ..comm.ops import Op, Vote
 from ..errors import WindowError
@@ -54,7 +59,7 @@ class Window:
         self.synced_at: list[int] = []  # the number of backward passes at each reduction
         # Told of a gradient that arrives outside a backward pass of ours.
         self.on_stray_gradient: Callable[[ShardLayout], None] = self.note_stray_gradient
-        self._view = ParamGradView(self.reducer, storage.in_grad)
+        self.view = ParamGradView(self.reducer, storage.in_grad)
         self._autograd_hooks = Patches()
         self._from_forward = ForwardGradients(self.phases.owns_grad, self._autograd_hooks)
 
@@ -87,9 +92,9 @@ class Window:
 
     def begin_backward(self, sync: bool) -> None:
         self.phases.require("backward()", phase.BACKWARD)
-        self._view.warn_if_zeroed()
+        self.view.warn_if_zeroed()
         self.take_back()
-        self._view.start_afresh()
+        self.view.start_afresh()
         self.backwards += 1
         self.contents = Contents.UNREDUCED
         self.phases.set_pass(Phase.BACKWARD)
@@ -104,7 +109,7 @@ class Window:
         if layout.numel and (grad := layout.param.grad) is not None and not grad.numel() and self.phases.owns_grad():
             self.fail(
                 f"{layout.name} was used outside its module's forward, where ZeRO-3 has it partitioned. Call "
-                "engine.grads.discard(), and compute with deepspeed_ext.full_param(param) instead."
+                'engine.grads.discard(). Then set "gather_on_use": true, or use deepspeed_ext.full_param(param).'
             )
         if not self.phases.has_pass():
             self.on_stray_gradient(layout)
@@ -129,26 +134,26 @@ class Window:
         else:
             self.reducer.hold_back()
             self.phases.set_pass(None)
-        self._view.show()
+        self.view.show()
 
     @torch.inference_mode(False)  # what it allocates outlives the caller's mode
     def sync(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
         """Reduce whatever any rank still holds. Returns the union of the ranks' `votes`."""
         self.take_back()
-        self._view.withdraw()
+        self.view.withdraw()
         self._begin_reducer(sync=True)
         union = self._flush(op, votes | Vote.HAS_GRADIENTS if self.is_open else votes, None)
-        self._view.show()
+        self.view.show()
         return union
 
     def take_back(self) -> None:
         """Account for what the program has done to `.grad` since the last call."""
-        if not self.phases.owns_grad() or not self._view.take_back():
+        if not self.phases.owns_grad() or not self.view.take_back():
             return
         if self.reducer.local.arrived:
             self.reducer.local.absorb(for_keeps=True)
             self.contents = Contents.UNREDUCED
-        self._view.show()
+        self.view.show()
 
     def note_stray_gradient(self, layout: ShardLayout) -> None:
         if self.hooks.covers("local", [layout]):
@@ -156,7 +161,7 @@ class Window:
                 f'A gradient reached {layout.name} outside the engine, where its "local" hook cannot see it. '
                 "Call engine.grads.discard(), and use engine.backward."
             )
-        self._view.note_stray_gradient(layout)
+        self.view.note_stray_gradient(layout)
 
     def fail(self, message: str) -> None:
         """Raise, and refuse to go on until the window is discarded."""
@@ -170,27 +175,29 @@ class Window:
             self.reducer.overwrite(wholes, self.storage.loss_scale())
             self.reducer.shelf.publish()
             for layout in wholes:
-                self._view.stop_withholding(layout)
+                self.view.stop_withholding(layout)
         self.hooks.edited.update(wholes)
 
     @contextlib.contextmanager
     def borrow_grads(self, block: Phase = Phase.BORROWED) -> Iterator[None]:
         """Clear `.grad` for someone else's use."""
         self.take_back()
-        self._view.withdraw()
+        self.view.withdraw()
         try:
             with self.phases.block(block):
                 yield
         finally:
             if self.phases.owns_grad():
-                self._view.show()
+                self.view.show()
 
     def close(self) -> None:
+        self.view.retire()
         with self.hooks.forgetting():
             self.reducer.clear()
-        self._view.start_afresh()
-        for layout in self.layouts:
-            layout.param.grad = None
+        self.view.start_afresh()
+        with without_subclass_functions():
+            for layout in self.layouts:
+                layout.param.grad = None
         self.storage.release()
         self.phases.set_pass(None)
         self.contents, self.backwards, self.synced_at = Contents.EMPTY, 0, []
@@ -198,7 +205,7 @@ class Window:
     def _put_off(self, layout: ShardLayout) -> bool:
         try:
             return self._from_forward.take(
-                layout.param, self._view.shows(layout) or layout in self.reducer.local.arrived
+                layout.param, self.view.shows(layout) or layout in self.reducer.local.arrived
             )
         except WindowError:
             self.phases.set_pass(Phase.FAILED)

@@ -13,9 +13,11 @@ from ..errors import DeepSpeedExtError
 from ..patching import Patches
 from ..zero3.disk import write_back
 from ..zero3.params import has_partition, is_always_whole, is_gathered_by_user, partition_version
+from ..zero3.weight_on_use import weight_of
 
 _REMEDY = (
-    "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank."
+    "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank, "
+    'or set "gather_on_use": true.'
 )
 
 
@@ -32,16 +34,17 @@ class _MergedAdapters(list[str]):
         return list, (list(self),)  # a copy of the model has no partitions
 
     def append(self, adapter: str) -> None:
-        outside = [param for param in self._params if not is_gathered_by_user(param)]
+        kept = [param for param in self._params if not weight_of(param) or is_gathered_by_user(param)]  # else written
+        outside = [param for param in kept if not is_gathered_by_user(param)]
         if not all(map(is_always_whole, outside)):
             for param in outside:
                 param.partition()  # drops what was just added to a weight that happened to be whole
             raise DeepSpeedExtError(f"Cannot merge the adapter of {self._name}: ZeRO-3 has it partitioned. {_REMEDY}")
         super().append(adapter)
         for param in outside:
-            write_back(param)
+            write_back(param, param)
         self._note_write()
-        self._versions = self._partition_versions() if len(outside) < len(self._params) else None
+        self._versions = self._partition_versions() if len(outside) < len(kept) else None
 
     def pop(self, *index: Any) -> str:
         """PEFT calls it right before it takes an adapter out of the weights again."""
@@ -51,6 +54,7 @@ class _MergedAdapters(list[str]):
     def _note_write(self) -> None:
         """PEFT writes through `.data`, which torch does not count."""
         whole = [param for param in self._params if is_always_whole(param) and not is_gathered_by_user(param)]
+        whole = [param for param in whole if not weight_of(param)]
         torch.autograd.graph.increment_version(whole)
 
     def check_written_back(self) -> None:

@@ -104,7 +104,7 @@ def _helpers_of(owner: Any, path: str, depth: int) -> Iterator[tuple[str, dict[s
 def _is_small(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() <= _LARGEST_TENSOR and not value.requires_grad
-    if isinstance(value, tuple) or (type(value) is list and value):  # a list only if it is replaced, as `_last_lr` is
+    if isinstance(value, tuple) or type(value) is list:  # a list only if it is replaced, as `_last_lr` is
         return len(value) <= _LARGEST_TENSOR and all(isinstance(item, int | float | None) for item in value)
     return isinstance(value, int | float | str | numpy.number | None)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import is_sole_owner
+from .._torch import is_sole_owner, without_subclass_functions
 from ..comm.context import CommContext
 from .layout import ShardLayout
 from .reduced_grads import ReducedGrads
@@ -46,6 +46,14 @@ class Reading:
         for position in (~self.squares.isfinite()).nonzero().flatten().tolist():
             first, number = self._arrivals[position]
             yield self.layouts[position], Arrival(max(first, int(starts[position])) if starts else first, number)
+
+
+def _taken_out(layouts: Iterable[ShardLayout]) -> Iterator[tuple[ShardLayout, torch.Tensor]]:
+    with without_subclass_functions():
+        found = [(layout, grad) for layout in layouts if (grad := layout.param.grad) is not None]
+        for layout, _ in found:
+            layout.param.grad = None
+    return iter(found)
 
 
 class LocalGrads:
@@ -98,10 +106,7 @@ class LocalGrads:
         sums, kernels, taken = self._sums, self._comm.kernels, 0
         adopted: list[ShardLayout] = []
         moves: dict[bool, dict[ShardLayout, torch.Tensor]] = {False: {}, True: {}}  # by whether they add
-        for layout in layouts:
-            grad, layout.param.grad = layout.param.grad, None
-            if grad is None:
-                continue
+        for layout, grad in _taken_out(layouts):
             if grad.is_sparse or grad.requires_grad:
                 grad = grad.detach().to_dense()
             taken |= 1 << layout.index

@@ -29,6 +29,7 @@ from ..log import announce, warn
 from ..patching import Patches, replaced
 from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
+from ..zero3.weight_on_use import weights_in
 from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
 from .parts import Training, build_training
@@ -62,6 +63,8 @@ class Engine(DeepSpeedEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
+        for weight in weights_in(kwargs["model"].parameters()):  # from `zero.Init`, or an earlier engine
+            weight.remove()
         self._ref = EngineRef(self)
         self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout)
         super().__init__(*args, **kwargs)
@@ -283,7 +286,7 @@ class Engine(DeepSpeedEngine):
         training.receiver.zero_grad()
         if not training.updater.is_updating or not self.zero_optimization():
             for param in training.param_index.params.values():
-                if param.grad is not None and id(param) not in training.window.layout_of:
+                if id(param) not in training.window.layout_of and param.grad is not None:
                     param.grad = None
 
     @_on_our_path
@@ -319,7 +322,7 @@ class Engine(DeepSpeedEngine):
                 "gradients, so a run that resumes from it lacks this window's micro-batches. Save after an update."
             )
         training.changes.take_over_writes()
-        with training.changes.frozen_as_at_start(), empty_parameters_frozen(self.module):
+        with training.with_empty_weights(), training.changes.frozen_as_at_start(), empty_parameters_frozen(self.module):
             return training.checkpoints.save(self, *args, **kwargs)
 
     @_on_our_path
@@ -333,7 +336,7 @@ class Engine(DeepSpeedEngine):
         training.changes.take_over_writes()
         if Phase.FAILED in training.window.phases:  # stage 3 may still have weights gathered for that pass
             training.accumulation.discard()
-        with training.changes.loading():
+        with training.with_empty_weights(), training.changes.loading():
             path, client_state = training.checkpoints.load(self, *args, **kwargs)
         if path is not None:
             training.accumulation.roll_back()

@@ -69,7 +69,7 @@ def take_over_parameters(
     offload.forward_hooks, offload.backward_hooks = [], []
     offload._register_deepspeed_module(model)
     offload.watch_parameters()
-    gathered_parameters.redirect(fetcher, comm.rank_sync, patches)
+    gathered_parameters.redirect(fetcher, comm.rank_sync, partitioned_use, patches)
     use_torchs_own(patches)
     gatherer.fetch([each for each in gatherer.persistent if not each.numel], Need.PROGRAM)
     patches.on_undo(lambda: _hand_back(model, fetcher))

@@ -1,6 +1,7 @@
 """Builds the parts of training for one engine, each after those that it needs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,9 @@ from ..checkpoint.checkpoints import Checkpoints
 from ..comm.context import CommContext
 from ..compat.releases import fill_gaps
 from ..config.settings import Settings
+from ..errors import ConfigError
 from ..gradients.access import Gradients
+from ..gradients.lazy_grads import LazyGradView
 from ..gradients.param_index import ParamIndex
 from ..gradients.receiver import Receiver
 from ..gradients.window import Window
@@ -28,6 +31,7 @@ from ..training.stage import Stage
 from ..training.update import Updater
 from ..training.zero_grad import redirect_zero_grad
 from ..zero3.fetcher import Fetcher
+from ..zero3.model_on_use import ModelOnUse
 from ..zero3.params import full_shape
 from ..zero3.partitioned_use import PartitionedUse
 from . import communication
@@ -64,6 +68,15 @@ class Training:
     @property
     def receiver(self) -> Receiver:
         return self.receivers[-1]
+
+    @contextlib.contextmanager
+    def with_empty_weights(self) -> Iterator[None]:
+        """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
+        with contextlib.ExitStack() as undo:
+            if self.fetcher is not None and self.partitioned_use is not None:
+                undo.enter_context(self.fetcher.exposure.in_deepspeed())
+                undo.enter_context(self.partitioned_use.saving_on_purpose())
+            yield
 
     def close(self) -> None:
         if self.recorder and self.recorder.samples:
@@ -105,9 +118,16 @@ def build_training(
 
     fetcher = partitioned_use = outside_tools = None
     if (offload := adapter.parameter_offload) is not None:
-        partitioned_use = PartitionedUse(param_index, patches)
+        partitioned_use = PartitionedUse(adapter.module, param_index, patches)
         fetcher = take_over_parameters(offload, comm, active_window, partitioned_use, patches)
         accumulation.after_discard = fetcher.forget
+        if settings.gather_on_use:
+            fetcher.exposure = ModelOnUse(fetcher.gatherer, param_index, patches)
+            updater.around_update = fetcher.exposure.updating
+    if settings.gather_on_use and adapter.zero_stage and trains:
+        if adapter.is_pipeline():
+            raise ConfigError('"gather_on_use" is not available in a pipeline, whose schedule uses `.grad` itself.')
+        window.view = LazyGradView(window, grads)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
         stage.adopt_optimizer(Links(window, updater, zero_grad, idle_groups), patches)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from .._torch import without_subclass_functions
 from ..comm.ops import Kind, Op
 from ..errors import UnsupportedError, WindowError
 from ..gradients import phase
@@ -188,6 +189,7 @@ class Accumulation:
         self._held_back = 0
         self.losses.clear()
         self._direct.forget()
-        for param in self._param_index.params.values():
-            if param.grad is not None and not param.grad.numel():
-                param.grad = None
+        with without_subclass_functions():
+            for param in self._param_index.params.values():
+                if param.grad is not None and not param.grad.numel():
+                    param.grad = None

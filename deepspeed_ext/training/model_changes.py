@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import version_of
+from .._torch import version_of, without_subclass_functions
 from ..comm.ops import Vote
 from ..errors import RankMismatchError, UnsupportedError
 from ..gradients.param_index import ParamIndex
@@ -91,7 +91,8 @@ class ModelChanges:
         problem = self._added() or self._unfrozen() or self._shared()
         self.take_over_writes()
         frozen = self._frozen_now() if self._frozen is None or not self._window.backwards else self._frozen
-        findings = Findings(sorted(frozen), sorted(self._written), problem)
+        self._window.take_back()
+        findings = Findings(sorted(frozen | self._window.view.withheld()), sorted(self._written), problem)
         return Vote.NONE if findings == self._agreed else Vote.HAS_MODEL_CHANGES, findings
 
     def settle(self, findings: Findings, votes: Vote) -> None:
@@ -189,7 +190,11 @@ class ModelChanges:
     def _read_marks(self) -> list[tuple[int, object]]:
         """Each parameter's count of writes, and where it lies: in which partition's version, or at which address."""
         if self._adapter.zero_stage == 3:
-            return [(version_of(p) + (not p.is_contiguous()), version_of(p.ds_tensor)) for p in self._copied]
+            with without_subclass_functions():
+                return [
+                    (version_of(p) + (not p.is_contiguous() and not is_partitioned(p)), version_of(p.ds_tensor))
+                    for p in self._copied
+                ]
         return [(version_of(param), (param.data_ptr(), param.stride())) for param in self._copied]
 
     def _write_to_partition(self, name: str, param: Any) -> None:
@@ -198,11 +203,13 @@ class ModelChanges:
                 return  # this rank has only padding, which `GatheredParameters` need not write
             return self._warn(
                 f"a write to {name} is lost, because ZeRO-3 has it partitioned. Write inside `with "
-                "deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank.",
+                "deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank, or set "
+                '"gather_on_use": true.',
                 key="lost",
             )
-        param.data = param.data.contiguous()
-        disk.write_back(param)
+        with without_subclass_functions():
+            param.data = param.data.contiguous()
+            disk.write_back(param, param)
         self._written.add(name)
 
     def _check_same_values(self, written_by: list[set[str]]) -> None:
@@ -220,7 +227,8 @@ class ModelChanges:
                 )
 
     def _frozen_now(self) -> set[int]:
-        return {index for index, param in self._trained.items() if not param.requires_grad}
+        with without_subclass_functions():
+            return {index for index, param in self._trained.items() if not param.requires_grad}
 
     def _name(self, param: torch.Tensor) -> str:
         names = (name for name, other in self._adapter.module.named_parameters() if other is param)

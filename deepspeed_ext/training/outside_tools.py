@@ -15,6 +15,7 @@ from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Contents, Window
+from ..lazy import LazyTensor
 from ..log import WarnOnce
 from ..patching import Patches
 from ..zero3.params import has_partition
@@ -56,8 +57,13 @@ class OutsideTools:
 
     def note_clipping(self, params: list[torch.Tensor], limit: float) -> None:
         window = self._window
-        if window.is_open and window.phases.owns_grad() and any(id(p) in window.layout_of for p in params):
-            self._warn_if_unclipped("torch's clip_grad_norm_()", limit, "does not see the reduced gradients")
+        is_missed = (
+            id(p) in window.layout_of and not isinstance(p.grad, LazyTensor) for p in params if p.requires_grad
+        )
+        if window.is_open and window.phases.owns_grad() and any(is_missed):
+            self._warn_if_unclipped(
+                "torch's clip_grad_norm_()", limit, 'without "gather_on_use" sees no reduced gradients'
+            )
 
     def note_norm_request(self) -> None:
         """accelerate's `clip_grad_norm_` only asks the engine for the last norm."""

@@ -50,6 +50,7 @@ class Updater:
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
         self.check_optimizer: Callable[[], None] = lambda: None  # may refuse the update
+        self.around_update: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._norm: GradNormResult | None = None
         self._discarded_norm = 0.0
         accumulation.before_discard = self._record_discarded
@@ -98,6 +99,7 @@ class Updater:
             self._run_step_hooks()
         if window.is_open or not self._discarded_norm:
             self.nonfinite.clear()
+        window.view.retire()
         if window.is_open:
             self._norm = self._measure()
             window.storage.before_update()
@@ -105,7 +107,7 @@ class Updater:
             cause = "zero_grad() dropped them" if accumulation.drops else "no backward has run since the last update"
             warn(f"step() found no gradients, because {cause}. The update is skipped.")
         try:
-            with window.phases.block(Phase.UPDATING), self._changes.holding_frozen():
+            with window.phases.block(Phase.UPDATING), self._changes.holding_frozen(), self.around_update():
                 yield window.is_open
         finally:
             self._norm = None

@@ -50,10 +50,10 @@ def editing(param: Any) -> Iterator[torch.Tensor]:
         release(param)
 
 
-def write_back(param: Any) -> None:
+def write_back(param: Any, whole: torch.Tensor) -> None:
     """Copies this rank's chunk of a whole parameter into its partition."""
     with editing(param) as partition:
-        own = param.detach().reshape(-1)[CommGroup.of(param.ds_process_group).rank * len(partition) :][: len(partition)]
+        own = whole.detach().reshape(-1)[CommGroup.of(param.ds_process_group).rank * len(partition) :][: len(partition)]
         partition[: own.numel()].copy_(own)
 
 

@@ -33,6 +33,21 @@ from .zero_param import ZeroParam
 _MOST_FORWARDS = 3  # before one backward, that are told apart
 
 
+class Exposure:
+    """Hears when the model's own code has the weights, and when the program's. It is of use under "gather_on_use"."""
+
+    def begin_pass(self) -> None: ...
+    def note_holders(self) -> None: ...
+    def end_pass(self) -> None: ...
+
+    def updating(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def in_deepspeed(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which partitioned weights are empty, as its checkpoints expect."""
+        return contextlib.nullcontext()
+
+
 class Fetcher:
     """Owns the calls under way, and counts them as users. `window` gives the one that receives the gradients now."""
 
@@ -46,7 +61,7 @@ class Fetcher:
     ) -> None:
         self.gatherer, self._rank_sync, self.limits = gatherer, comm.rank_sync, limits
         self._frozen, self._window = frozen, window
-        self._schedules = Schedules()
+        self._schedules, self.exposure = Schedules(), Exposure()
         self._forwards = 0  # outermost calls with a graph, since the last backward
         self._unopened: Call | None = None  # the outermost call, until it needs the other ranks
         self.calls: list[Call] = []  # the forward passes under way, outermost first
@@ -66,6 +81,7 @@ class Fetcher:
         elif not self.calls:
             self._tidy_up(unit)
             self._unopened = call
+            self.exposure.begin_pass()
         self.calls.append(call)
         if params:
             self._use(call, (unit, "forward"), params)
@@ -99,6 +115,7 @@ class Fetcher:
         elif was_opened:
             self._rank_sync.end_forward(expects_backward=torch.is_grad_enabled())
         self.gatherer.await_all()
+        self.exposure.end_pass()
 
     def begin_backward(self, call: Call) -> None:
         task = graph_task()
@@ -149,6 +166,7 @@ class Fetcher:
         self.calls.clear()
         self.release_all()
         self._traces.clear()
+        self.exposure.end_pass()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -204,6 +222,7 @@ class Fetcher:
     def _begin_outermost_backward(self) -> None:
         self._forwards, self._trace_began_with = 0, None
         self.restore_persistent()
+        self.exposure.begin_pass()
         if not self._window().phases.has_pass() and not self.calls and self._kept_for_probe is None:
             self._rank_sync.begin_backward(self._schedules, Op(Kind.BACKWARD), 0, reduces=False)  # `autograd.grad`
 
@@ -227,9 +246,10 @@ class Fetcher:
         if not self._in_backward:
             self._recomputing = False
             self._release_recomputed()
+            self.gatherer.await_all()
             if not self.calls:
                 self._evict_unused()  # what was prefetched for a path that this pass did not take
-            self.gatherer.await_all()
+                self.exposure.end_pass()
 
     def _use(self, call: Call, key: Hashable, params: list[ZeroParam]) -> None:
         call.params += params
@@ -242,6 +262,7 @@ class Fetcher:
     def _acquire(self, key: Hashable, params: list[ZeroParam]) -> None:
         is_covered = _are_held(params) or all(is_gathered_by_user(each.param) for each in params)
         _hold(params)
+        self.exposure.note_holders()
         if is_covered:
             return
         if self._unopened is not None:

@@ -3,15 +3,11 @@
 Such a parameter is gathered once and then stays whole, so forward would go on with the old values.
 """
 
-from typing import Any
-
 import torch
 
-from .._torch import version_of
+from .._torch import DATA, version_of
 from ..patching import Patches
 from .zero_param import ZeroParam
-
-_DATA: Any = torch.Tensor.data
 
 
 class _WatchedPartition(torch.Tensor):
@@ -23,12 +19,12 @@ class _WatchedPartition(torch.Tensor):
     @property
     def data(self) -> torch.Tensor:
         self.data_uses += 1
-        return _DATA.__get__(self)
+        return DATA.__get__(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         self.data_uses += 1
-        _DATA.__set__(self, value)
+        DATA.__set__(self, value)
 
 
 class FrozenPartitions:

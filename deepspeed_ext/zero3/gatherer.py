@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._torch import outside_func_transforms
+from .._torch import outside_func_transforms, without_subclass_functions
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Agreed, Kind, Op, Vote
@@ -34,7 +34,7 @@ class ParamGatherer:
         self.live: dict[ZeroParam, None] = {}  # gathered or on their way, but for the persistent
         self.live_numel = 0
         self.transport = Transport(self.params, comm, bucket_size)
-        self._arrivals: dict[Wait, None] = {}
+        self._arrivals: dict[object, Wait] = {}
         self._wanted = 0  # by the `fetch` under way. What else a gather brings is dropped.
         self._stream: Any = None  # on which whole parameters were last allocated
         self._routes = {route: mask_of([each for each in self.params if each.route is route]) for route in Route}
@@ -61,12 +61,12 @@ class ParamGatherer:
 
     def await_all(self) -> None:
         while self._arrivals:
-            next(iter(self._arrivals))()
+            next(iter(self._arrivals.values()))()
         self.transport.drop_early_reads()
 
     def evict(self, params: Iterable[ZeroParam]) -> None:
         stream = self._comm.streams.current()
-        with outside_func_transforms():
+        with outside_func_transforms(), without_subclass_functions():
             for each in params:
                 if each.arrival is not None:
                     each.arrival()
@@ -176,7 +176,7 @@ class ParamGatherer:
         others = []
         for each in self._listed(local):
             if not each.numel:
-                each.install(each.placeholder.new_empty(each.layout.shape))
+                each.install(each.empty.new_empty(each.layout.shape))
                 self._note_coming([each])
             elif each.route is Route.OURS and not each.is_on_disk and each.partition.device == self._comm.device:
                 each.install(each.partition.detach().view(each.layout.shape))
@@ -195,14 +195,16 @@ class ParamGatherer:
         self._note_coming(params)
 
     def _expect(self, params: list[ZeroParam], finish: Wait, at_once: bool = False) -> None:
+        key = object()  # not `wait`: a closure that holds itself would keep the memory until a garbage collection
+
         def wait() -> None:
-            del self._arrivals[wait]
+            del self._arrivals[key]
             for each in params:
                 each.arrival = None
             with plain_tensors():
                 finish()
 
-        self._arrivals[wait] = None
+        self._arrivals[key] = wait
         for each in params:
             each.arrival = wait
         self._note_coming(params)

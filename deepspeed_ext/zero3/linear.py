@@ -14,19 +14,26 @@ import torch
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 
 from .._torch import builtin_linear, inside_autograd, inside_func_transform, saved_second_matrix, saved_tensors_hooks
+from ..lazy import LazyTensor
 from ..patching import Patches
 from .params import AVAILABLE, ZERO_PARAM
+from .weight_on_use import Covered
 from .zero_param import ZeroParam
 
 _FIRST_BLOCK = "deepspeed_ext: first block"
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if torch.jit.is_scripting():  # TorchScript compiles nothing after this branch
+    if torch.jit.is_scripting() or torch.compiler.is_compiling():
         return builtin_linear(input, weight, bias)
-    if torch.compiler.is_compiling():
-        return builtin_linear(input, weight, bias)
+    return _eager_linear(input, weight, bias)
+
+
+@torch.jit.unused
+def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     zero = getattr(weight, ZERO_PARAM, None)
+    if type(weight) is Covered or type(weight) is LazyTensor:
+        return builtin_linear(input, weight, bias)
     if zero is None or not _is_plain_product(input, zero):
         return zero3_linear_wrap(input, weight, bias)
     if zero.is_persistent or not torch.is_grad_enabled():

@@ -12,6 +12,7 @@ from ..comm.agreement import agree_on_call
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError
+from ..lazy import Placeholder
 
 ZERO_PARAM = "zero_param"  # the attribute with the `ZeroParam` of the engine in charge
 AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
@@ -69,6 +70,8 @@ def full_param(param: torch.Tensor) -> torch.Tensor:
     zero: Any = param
     if not hasattr(param, "ds_id"):
         return param
+    if param.shape == zero.ds_shape:
+        return param.clone()
     if is_partitioned(param) and not hasattr(param, ZERO_PARAM):
         group = CommGroup.of(zero.ds_process_group)
         described = f"parameter {zero.ds_id} of shape {tuple(zero.ds_shape)}"
@@ -80,12 +83,16 @@ def full_param(param: torch.Tensor) -> torch.Tensor:
     return whole
 
 
+def placeholder_of(param: Any) -> Placeholder:
+    return Placeholder.of(torch.Size(param.ds_shape), param.dtype, param.device)
+
+
 def _lend_shape(param: Any) -> None:
     """Autograd lays a gradient out like its parameter, and so needs the shape, though not the values."""
-    if not is_partitioned(param):
+    if not is_partitioned(param) or param.shape == param.ds_shape:
         return
     empty = param.data
-    param.data = empty.new_full((), torch.nan).expand(param.ds_shape)
+    param.data = placeholder_of(param).data
 
     def take_back() -> None:
         if is_partitioned(param):

@@ -1,15 +1,17 @@
-"""Names the weight when the program computes with one that ZeRO-3 has partitioned, and that so has no elements."""
+"""Without "gather_on_use": names the weight when the program computes with one that is partitioned, or saves it."""
 
+import contextlib
 import re
+import weakref
 from typing import Any
 
 import torch
 
-from .._torch import output_sizes, tree_leaves
+from .._torch import next_node_number, no_torch_function, node_number, output_sizes, tree_leaves
 from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
-from ..log import listing
-from ..patching import Patches
+from ..log import listing, warn
+from ..patching import Patches, replaced
 from .params import has_partition, is_partitioned
 
 _NAME = "partitioned_name"
@@ -19,8 +21,8 @@ _SPEAKS_OF_NO_ELEMENTS = re.compile(r"[\[(]0[\])]")
 def _error(names: list[str]) -> UnsupportedError:
     return UnsupportedError(
         f"{listing(names, most=3)} was used outside its module's forward, where ZeRO-3 has it partitioned. "
-        "Compute with deepspeed_ext.full_param(param) instead. To change weights, as a merge of "
-        "adapters does, use `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):`."
+        'Set "gather_on_use": true in the "deepspeed_ext" config, or compute with deepspeed_ext.full_param(param). To '
+        "change weights without that key, use `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):`."
     )
 
 
@@ -58,17 +60,64 @@ class _Derived(_NamesItself, torch.Tensor):
     pass
 
 
+class _Saved(torch.Tensor):
+    """An empty weight in a state dict. Savers pickle it, or look at its storage."""
+
+    __torch_function__ = no_torch_function
+
+    def untyped_storage(self) -> Any:
+        warn(
+            "the weights that are being saved are empty, because ZeRO-3 has them partitioned. Set "
+            '"gather_on_use": true in the "deepspeed_ext" config, or save with engine.save_16bit_model().'
+        )
+        return super().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.untyped_storage()
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+
 class PartitionedUse:
     """Owns the parameters that the program has taken from their modules since the last pass, while they were empty."""
 
-    def __init__(self, param_index: ParamIndex, patches: Patches) -> None:
+    def __init__(self, model: torch.nn.Module, param_index: ParamIndex, patches: Patches) -> None:
         self._names = {param: name for name, param in param_index.params.items() if has_partition(param)}
         self._marks = Patches()
         patches.on_undo(self.unmark)
+        self._blocks: dict[torch.Tensor, range] = {}  # autograd's nodes from each weight's last `GatheredParameters`
+        self._is_saving_on_purpose = False
+        this = weakref.ref(self)
+
+        def mark_saved(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+            for name, param in module.named_parameters(recurse=False) if (use := this()) else ():
+                value = state.get(prefix + name)
+                is_empty = type(value) is torch.Tensor and not value.numel() and has_partition(param)
+                if is_empty and use and not use._is_saving_on_purpose:
+                    value.__class__ = _Saved
+
+        for module in model.modules():
+            if any(map(has_partition, module.parameters(recurse=False))):
+                patches.add_hook(module.register_state_dict_post_hook(mark_saved))
+
+    def saving_on_purpose(self) -> contextlib.AbstractContextManager[None]:
+        return replaced(self, _is_saving_on_purpose=True)
+
+    def note_block(self, params: list[Any], is_entered: bool) -> None:
+        now = next_node_number()
+        for param in params:
+            self._blocks[param] = range(now if is_entered else self._blocks.get(param, range(now, now)).start, now)
 
     def mark(self, param: Any) -> None:
         """The program has read it outside any forward."""
-        if torch.is_grad_enabled() and type(param) is torch.nn.Parameter and is_partitioned(param):
+        if (
+            torch.is_grad_enabled()
+            and type(param) is torch.nn.Parameter
+            and is_partitioned(param)
+            and not param.numel()
+        ):
             self._marks.set(param, _NAME, self._names[param])
             self._marks.set(param, "__class__", _Read)
 
@@ -89,6 +138,12 @@ class PartitionedUse:
                 param = getattr(source, "variable", None)
                 if param in self._names and max(output_sizes(node)) <= 1 < param.ds_numel:
                     found[self._names[param]] = None
+                if param in self._names and node_number(node) in self._blocks.get(param, ()):
+                    raise UnsupportedError(
+                        f"{self._names[param]} was used inside a GatheredParameters block, which has partitioned it "
+                        "again before backward. Compute with deepspeed_ext.full_param(param) instead, or set "
+                        '"gather_on_use": true in the "deepspeed_ext" config and leave the block out.'
+                    ) from error
                 if source is not None and source not in seen:
                     seen.add(source)
                     nodes.append(source)

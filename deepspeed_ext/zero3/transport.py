@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._torch import outside_func_transforms
+from .._torch import outside_func_transforms, without_subclass_functions
 from ..comm.context import CommContext
 from ..comm.shelves import Shelf
 from ..ops.kernels import NATIVE_DTYPES
@@ -23,7 +23,7 @@ Finish = Callable[..., list[torch.Tensor]]
 @contextlib.contextmanager
 def plain_tensors() -> Iterator[None]:
     """Whatever mode the program is in, because training may use what an evaluation has gathered."""
-    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms():
+    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms(), without_subclass_functions():
         yield
 
 
@@ -73,7 +73,7 @@ class Transport:
     def read_alone(self, params: list[ZeroParam]) -> list[torch.Tensor]:
         layouts = {each.index: each.layout for each in params}
         own = [disk.partition_of(each.param) for each in params]
-        return read_alone(layouts, own, self.shelf, self._comm, dtype=None)
+        return read_alone(layouts, own, self.shelf, self._comm.rank_sync, self._comm.device, dtype=None)
 
     def read_ahead(self, params: Iterable[ZeroParam]) -> None:
         """Starts reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""

@@ -12,6 +12,7 @@ from ..ops.kernels import NATIVE_DTYPES
 from ..reduction.layout import ShardLayout
 from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE
+from .weight_on_use import WeightOnUse
 
 
 class Route(enum.Enum):
@@ -36,7 +37,8 @@ class ZeroParam:
         self.users = 0
         self.arrival: Wait | None = None
         self.announce_backward: Callable[[], None] | None = None  # of the latest call that has used it
-        self.placeholder = torch.empty(0, dtype=param.dtype, device=device)
+        self.empty = torch.empty(0, dtype=param.dtype, device=device)
+        self.on_use: WeightOnUse | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -56,11 +58,14 @@ class ZeroParam:
 
     def install(self, whole: torch.Tensor) -> None:
         param = self.param
+        if self.on_use is not None:
+            self.on_use.uncover()
         param.data, param.ds_status = whole, AVAILABLE
 
     def free(self) -> None:
-        param = self.param
-        param.data, param.ds_status = self.placeholder, NOT_AVAILABLE
+        self.param.ds_status = NOT_AVAILABLE
+        if self.on_use is None or not self.on_use.cover():
+            self.param.data = self.empty
 
     def _find_route(self) -> Route:
         param = self.param

@@ -12,8 +12,8 @@ PACKAGE = "deepspeed_ext"
 ROOT = Path(__file__).parents[2]
 # From the bottom up. "" is the package's own __init__.py, which offers the public names.
 LAYERS = [
-    *"log errors _torch patching ops compat config comm reduction gradients optim per_sample monitor zero3".split(),
-    *"checkpoint training runtime integrations entry".split(),
+    *"log errors _torch patching lazy ops compat config comm reduction gradients optim per_sample monitor".split(),
+    *"zero3 checkpoint training runtime integrations entry".split(),
     "",
     *"verify doctor cli __main__".split(),
 ]

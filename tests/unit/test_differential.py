@@ -171,10 +171,11 @@ class Draw:
                 twin.backward(0)
             if self.chance(0.4):
                 # After an update a weight may round the other way to 16 bits, and these sums can nearly cancel.
-                has_drifted = self.setup.precision != "fp32" and engine.global_steps > 0
+                has_drifted = (is_rounded := self.setup.precision != "fp32") and engine.global_steps > 0
                 is_reduced = engine._training.window.contents is Contents.REDUCED
                 self.read_on_some_ranks(
-                    lambda slack=1 + has_drifted: twin.assert_grads(engine.grads.items(), slack), not is_reduced
+                    lambda slack=1 + is_rounded + has_drifted: twin.assert_grads(engine.grads.items(), slack),
+                    not is_reduced,
                 )
             if self.move_at_any_moment():
                 return

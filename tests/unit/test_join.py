@@ -81,6 +81,6 @@ def test_a_call_that_needs_the_program_of_a_rank_that_is_through(shared_path):
     with engine.join():
         if rank() == 0:
             micro_step(engine, 0)
-            with pytest.raises(RankMismatchError, match="save_checkpoint.*every rank"):
+            with pytest.raises(RankMismatchError, match=r"save_checkpoint.*every rank"):
                 engine.save_checkpoint(shared_path)
     follow(Setup(3).twin(), (1, 0, 0)).assert_weights(engine)

@@ -45,7 +45,7 @@ def test_a_call_on_one_rank_times_out_and_names_the_others():
     hold_back(engine, 0)
     calls = {
         r"grads\.full": lambda: engine.grads.full("gain"),
-        r"engine\.probe": lambda: engine.probe().__enter__(),
+        r"engine\.probe": lambda: engine.probe("gain").__enter__(),
     }
     for name, call in calls.items():
         if rank() == 0:

@@ -90,7 +90,7 @@ def test_a_steady_run_compares_no_notes_and_copies_no_weights(setup, monkeypatch
     engine.module.blocks[0].requires_grad_(False)
     train(engine, 1)
     monkeypatch.setattr(RankSync, "collect", pytest.fail)
-    monkeypatch.setattr(Masters, "take_over", pytest.fail)
+    monkeypatch.setattr(Masters, "take_over", lambda masters, params, written: params and pytest.fail("copied"))
     assert train(engine, 2).global_steps == 3
 
 

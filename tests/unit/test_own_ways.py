@@ -201,8 +201,8 @@ def test_generation_that_ends_earlier_on_one_rank(then):
 def llava():
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
-        transformers.CLIPVisionConfig(**vision, image_size=4, patch_size=2),
-        transformers.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False),
+        vision_config=transformers.CLIPVisionConfig(**vision, image_size=4, patch_size=2),
+        text_config=transformers.LlamaConfig(**SIZES, initializer_range=0.2, use_cache=False),
         image_token_index=31,
         image_seq_length=4,
         vision_feature_layer=-1,

@@ -179,7 +179,7 @@ def test_training_cannot_tell(setup):
                     assert 1 / (number - 4)
             micro_step(engine, number)
             if fetcher := engine._training.fetcher:
-                events.append(fetcher._trace.on_track)
+                events.append((fetcher._trace._cursor, len(fetcher._trace._uses)))
         counters = [engine.global_steps, engine.micro_steps, engine.get_lr(), engine._training.stage.loss_scale()]
         return weights(engine) | dict(engine.module.named_buffers()), events + counters
 

@@ -53,7 +53,7 @@ def test_weights_on_disk(shared_path):
 
 def test_a_reader_waits_for_a_rank_that_has_still_to_update():
     engine, twin = Setup(3).engine(), Setup(3).twin().train(1)
-    engine.optimizer.optimizer.register_step_pre_hook(lambda *unused: time.sleep(0.3 * (rank() == 1)))
+    engine._training.stage.before_update = lambda: time.sleep(0.3 * (rank() == 1))
     micro_step(engine, 0)
     if rank() == 0:
         read_weights(engine, twin)

@@ -202,7 +202,7 @@ def test_autograd_grad_through_the_engine_and_a_gradient_penalty(stage):
     twin.assert_weights(engine)
 
 
-def test_stage_3_holds_few_modules_at_a_time():
+def test_stage_3_holds_one_block_at_a_time():
     zero = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     for reentrant in (None, True, False):
         engine, whole = Setup(3, persist_below=0).engine(functools.partial(Net, reentrant), zero=zero), []
@@ -211,7 +211,7 @@ def test_stage_3_holds_few_modules_at_a_time():
                 lambda _, e=engine, w=whole: w.append(sum(p.numel() > 0 for p in e.module.blocks.parameters()))
             )
         train(engine, 3)
-        assert max(whole) == 2, rank()
+        assert max(whole) == len(list(engine.module.blocks[0].parameters())), rank()
 
 
 def test_complex_parameters_are_refused_by_name():
