@@ -1,10 +1,11 @@
 """Every private name of torch's that the package uses. `check` looks for them all when an engine starts."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,17 +19,20 @@ from .errors import UnsupportedError
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 PRIVATE_NAMES = """
     _C._are_functorch_transforms_active _C._current_autograd_node _C._current_graph_task_id _C._nn.linear
     _C._storage_Use_Count _C._will_engine_execute_node Tensor._version UntypedStorage._cdata
     autograd._is_checkpoint_valid autograd.Variable._execution_engine utils._pytree
     distributed.distributed_c10d._get_default_store distributed.distributed_c10d._set_pg_timeout
+    distributed.ProcessGroup._allgather_base distributed.ProcessGroup._reduce_scatter_base
     distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
-    _C._functions.MmBackward0._raw_saved_mat2
+    _C._functions.MmBackward0._raw_saved_mat2 _C._functions.AddmmBackward0._raw_saved_mat2
     _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
     _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
@@ -86,8 +90,7 @@ def backward_reaches(param: torch.Tensor) -> bool:
     return False
 
 
-def inside_func_transform() -> bool:
-    return bool(torch._C._are_functorch_transforms_active())
+inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
 
 def keeps_graph() -> bool:
@@ -167,9 +170,20 @@ def outside_func_transforms() -> Any:
     return torch._C._DisableFuncTorch()
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write in place, unless that goes through `.data`."""
-    return tensor._version
+def without_graph(function: F) -> F:
+    """As `no_grad` outside inference mode, but cheaper where that holds already, as it does in backward."""
+    guarded = torch.inference_mode(False)(torch.no_grad()(function))
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        is_needed = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        return (guarded if is_needed else function)(*args, **kwargs)
+
+    return cast(F, run)
+
+
+# Rises with each write in place, unless that goes through `.data`.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
@@ -211,10 +225,13 @@ def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+_PRODUCTS = torch._C._functions.MmBackward0, torch._C._functions.AddmmBackward0  # type: ignore[attr-defined]
+
+
 def saved_second_matrix(output: torch.Tensor) -> Any:
     """Where autograd keeps the weight of a linear layer with a contiguous input. A view may follow the product."""
     node: Any = output.grad_fn
-    while not hasattr(node, "_raw_saved_mat2"):
+    while type(node) not in _PRODUCTS:
         node = node.next_functions[0][0]
     return node._raw_saved_mat2
 
@@ -229,6 +246,15 @@ def per_group_lists(scheduler: Any) -> Iterator[tuple[Any, str]]:
         yield from per_group_lists(inner)
     for name in ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
         yield scheduler, name
+
+
+def start_all_gather(group: Any, output: torch.Tensor, own: torch.Tensor) -> Any:
+    """torch's public function takes as long again for its checks and logging."""
+    return group._allgather_base(output, own)
+
+
+def start_reduce_scatter(group: Any, own: torch.Tensor, summand: torch.Tensor) -> Any:
+    return group._reduce_scatter_base(own, summand)
 
 
 def default_store() -> dist.Store:

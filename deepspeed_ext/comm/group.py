@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol
 import torch
 import torch.distributed as dist
 
+from .._torch import start_all_gather, start_reduce_scatter
 from .foreign import started_by_us
 from .hosts import Hosts
 from .world import one_per_world
@@ -16,14 +17,6 @@ from .world import one_per_world
 Wait = Callable[[], None]
 P = ParamSpec("P")
 Start = Callable[Concatenate["CommGroup", P], Wait]
-
-
-def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
-    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)  # renamed in torch 2.13
-
-
-def _all_gather(*args: Any, **kwargs: Any) -> Any:
-    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
 class Message(NamedTuple):
@@ -129,7 +122,7 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return self._on_backend(_reduce_scatter(self.own_row(flat), flat, group=self.group, async_op=True))
+            return self._on_backend(start_reduce_scatter(self.group, self.own_row(flat), flat))
         if len(runs) > 1:  # a `reduce` for each would pay a ring's latency each time
             return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
         return self._on_backend(dist.reduce(flat, self.ranks[runs[0].owner], group=self.group, async_op=True))
@@ -140,7 +133,7 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return self._on_backend(_all_gather(flat, self.own_row(flat), group=self.group, async_op=True))
+            return self._on_backend(start_all_gather(self.group, flat, self.own_row(flat)))
         return self._on_backend(
             *[dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
         )
@@ -171,10 +164,10 @@ class CommGroup:
 
     def own_row(self, flat: torch.Tensor) -> torch.Tensor:
         length = flat.numel() // self.size
-        return flat[self.rank * length : (self.rank + 1) * length]
+        return flat.narrow(0, self.rank * length, length)
 
     def _on_backend(self, *works: Any) -> Wait:
-        started_by_us[self.group] = started_by_us.get(self.group, 0) + len(works)
+        started_by_us[group] = started_by_us.get(group := self.group, 0) + len(works)
         return _waiter(list(works))
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:

@@ -64,9 +64,12 @@ class Streams:
         if self.exist:
             self._backward = torch.accelerator.current_stream()
 
+    def is_on_backward_stream(self) -> bool:
+        return self._backward is None or self._backward == torch.accelerator.current_stream()
+
     def on_backward_stream(self, tensor: torch.Tensor | None = None) -> contextlib.AbstractContextManager[object]:
         """Autograd replays each operation on its forward stream. The reducer keeps to the one where backward began."""
-        if self._backward is None or self._backward == torch.accelerator.current_stream():
+        if self.is_on_backward_stream():
             return contextlib.nullcontext()
         self._backward.wait_stream(torch.accelerator.current_stream())
         if tensor is not None:

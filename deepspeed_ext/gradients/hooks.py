@@ -49,7 +49,7 @@ class GradHooks:
         return handle
 
     def any(self) -> bool:
-        return bool(self._hooks["local"]) or self.watch_buckets()
+        return any(self._hooks.values())
 
     def watch_buckets(self) -> bool:
         return bool(self._hooks["shard"] or self._hooks["full"])

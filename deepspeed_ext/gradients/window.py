@@ -106,15 +106,20 @@ class Window:
         """Autograd has added to the parameter's `.grad`."""
         if may_be_in_function_forward() and self.phases.owns_grad() and self._put_off(layout):
             return
-        if layout.numel and (grad := layout.param.grad) is not None and not grad.numel() and self.phases.owns_grad():
+        grad, phases = layout.param.grad, self.phases
+        if grad is not None and not grad.numel() and layout.numel and phases.owns_grad():
             self.fail(
                 f"{layout.name} was used outside its module's forward, where ZeRO-3 has it partitioned. Call "
                 'engine.grads.discard(). Then set "gather_on_use": true, or use deepspeed_ext.full_param(param).'
             )
-        if not self.phases.has_pass():
+        if not phases.has_pass():
             self.on_stray_gradient(layout)
-        if not self.phases.has_pass() or not self.storage.is_final(layout.param):
+            if not phases.has_pass():
+                return
+        if not self.storage.is_final(layout.param):
             return
+        if self.comm.streams.is_on_backward_stream() and not self.hooks.any():
+            return self.reducer.arrive(layout)
         with self.comm.streams.on_backward_stream(layout.param.grad):
             is_hooked = self.hooks.covers("local", [layout])
             if is_hooked:

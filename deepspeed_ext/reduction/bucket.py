@@ -17,6 +17,8 @@ class Bucket:
         self.group, self.replicated = first.group, first.replicated
         placed = first.placement is not None
         self.layouts = sorted(layouts, key=lambda layout: layout.placement or ()) if placed else list(layouts)
+        self.params = [layout.param for layout in self.layouts]
+        self.shapes = [tuple(layout.shape) for layout in self.layouts]
         self.rows = 1 if placed else self.group.size
         self.widths = [layout.numel if placed else layout.chunk for layout in self.layouts]
         *self.columns, self.row_length = itertools.accumulate(self.widths, initial=0)

@@ -37,9 +37,9 @@ def start_gather(
     only_to: int | None = None,
 ) -> Callable[..., list[torch.Tensor]]:
     """`parts` are this rank's, all padded or none. The result waits, and returns the wholes or fills the given ones."""
-    if any(part.device != flat.device for part in parts):
-        parts = [part.to(flat.device, non_blocking=True) for part in parts]
-    if bucket.runs is None and sum(part.numel() for part in parts) == bucket.row_length:
+    if not flat.is_cpu:
+        parts = [part.to(flat.device, non_blocking=True) if part.is_cpu else part for part in parts]
+    if bucket.runs is None and sum(map(torch.Tensor.numel, parts)) == bucket.row_length:
         kernels.flatten(parts, bucket.group.own_row(flat), 1, scale, None)
     else:
         kernels.transfer(parts, bucket.own_parts(flat), scale, False, None)
@@ -57,7 +57,7 @@ def gather_rest(
         if wholes is None:
             if len(bucket.layouts) == 1:
                 return [flat[: bucket.layouts[0].numel].view(bucket.layouts[0].shape)]
-            wholes = [flat.new_empty(layout.shape) for layout in bucket.layouts]
+            wholes = list(map(flat.new_empty, bucket.shapes))
         if len(wholes) > 1:
             kernels.unflatten(flat, wholes, bucket.rows, 1.0, False)
         else:

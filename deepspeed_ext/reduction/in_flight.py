@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .._torch import is_sole_owner
+from .._torch import is_sole_owner, without_graph
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Op
@@ -43,11 +43,10 @@ class BucketQueue:
         self._early: list[tuple[Bucket, float, list[torch.Tensor]]] = []  # this rank's parts of those it stood in for
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
-    @torch.no_grad()
     def launch(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         streams = self._comm.streams
-        is_repeat = any(each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
-        may_overlap = streams.exist and not any_rank_observes and not is_repeat
+        repeats = (each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
+        may_overlap = streams.exist and not any_rank_observes and not any(repeats)
         self.finish(keep=2 * self._comm.bucket_size if may_overlap else None)
         flat, scale, squares = self._flatten(bucket)
         self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts))
@@ -105,7 +104,7 @@ class BucketQueue:
         if all(each.is_own for each in self._in_flight):
             self.finish()
 
-    @torch.no_grad()
+    @without_graph
     def finish(self, keep: int | None = None) -> None:
         """With `keep`, the latest bucket goes on, and as many elements of those before it."""
         in_flight = self._in_flight

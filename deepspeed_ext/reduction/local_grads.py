@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import is_sole_owner, without_subclass_functions
+from .._torch import is_sole_owner, without_graph, without_subclass_functions
 from ..comm.context import CommContext
 from .layout import ShardLayout
 from .reduced_grads import ReducedGrads
@@ -100,7 +100,7 @@ class LocalGrads:
         self.arrived.clear()
         self.arrived_numel = 0
 
-    @torch.no_grad()
+    @without_graph
     def take(self, layouts: Iterable[ShardLayout], for_keeps: bool) -> None:
         """Move gradients from `.grad` into the sums. Unless they are `for_keeps`, a bucket is about to take them."""
         sums, kernels, taken = self._sums, self._comm.kernels, 0

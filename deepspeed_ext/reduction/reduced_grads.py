@@ -92,7 +92,7 @@ class ReducedGrads:
     def provide(self, layouts: Sequence[ShardLayout], spent: Sequence[torch.Tensor | None] = ()) -> None:
         """See that all have stores. A replicated gradient's `spent` local sum can serve."""
         self._storage.allocate()
-        for layout, local in itertools.zip_longest(layouts, spent):
+        for layout, local in itertools.zip_longest(layouts, spent) if layouts and layouts[0].replicated else ():
             if layout in self._stores:
                 continue
             if local is None or local.dtype != layout.accum_dtype or not is_sole_owner(local):
@@ -114,7 +114,7 @@ class ReducedGrads:
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
         rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:
-            if all(self._stores[layout].device == flat.device for layout in layouts):
+            if flat.is_cpu or not any(self._stores[layout].is_cpu for layout in layouts):
                 self._unflatten(flat[start:stop], layouts, rows, scale)
                 continue
             for layout in layouts:

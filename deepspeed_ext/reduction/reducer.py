@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from .._torch import without_graph
 from ..comm.context import CommContext, Pacing
 from ..comm.foreign import foreign_total
 from ..comm.ops import Agreed, Kind, Op, Vote
@@ -210,8 +211,7 @@ class Reducer:
             return True
         return not is_last and self._pacing is Pacing.PACED and rank_sync.is_scheduled(fits)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @without_graph
     def _launch(self, item: tuple[Bucket, bool]) -> None:
         bucket, any_rank_observes = item
         self.shelf.withdraw()

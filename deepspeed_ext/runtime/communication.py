@@ -46,8 +46,7 @@ def make_context(
     device = torch.empty(0, device=engine.device).device
     predivide, zero = engine.gradient_predivide_factor(), engine.config.get("zero_optimization")
     widest = max(groups, key=lambda group: group.size)
-    # Hugging Face's "auto" is one small matrix. Merging pays up to a block, or until the latency hardly counts.
-    merged = min(largest_block(adapter.module), 4 * worth_a_collective(widest.size, device))
+    merged = merged_size(adapter.module, widest, device, with_frozen=False)
     bucket_size = max(int(engine.zero_reduce_bucket_size()), merged)
     return CommContext(
         group=widest,
@@ -61,6 +60,11 @@ def make_context(
         call_timeout=settings.call_timeout,
         overlaps=not isinstance(zero, dict) or zero.get("overlap_comm") is not False,
     )
+
+
+def merged_size(model: torch.nn.Module, group: CommGroup, device: torch.device, with_frozen: bool) -> int:
+    """Hugging Face's "auto" is one small matrix. Merging pays up to a block, or until the latency hardly counts."""
+    return min(largest_block(model, with_frozen), 4 * worth_a_collective(group.size, device))
 
 
 def _pacing_of(adapter: EngineAdapter) -> Pacing:

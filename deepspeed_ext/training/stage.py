@@ -47,7 +47,7 @@ class Stage(Storage):
         return self.find_masters()
 
     def is_final(self, param: torch.Tensor) -> bool:
-        return getattr(param, "ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile
+        return param.__dict__.get("ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile
 
     def gathered_params(self, params: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
         return gathered(params)

@@ -45,10 +45,12 @@ def find_blocks(model: nn.Module, most_live: float) -> list[Block]:
     return list(blocks.values())
 
 
-def largest_block(model: nn.Module) -> int:
-    """In trainable elements, of those that have several layers."""
+def largest_block(model: nn.Module, with_frozen: bool) -> int:
+    """In elements, of those that have several layers."""
     blocks = (block for block in find_blocks(model, float("inf")) if block.inner)
-    sizes = (sum(full_shape(p).numel() for p in block.parameters() if p.requires_grad) for block in blocks)
+    sizes = (
+        sum(full_shape(p).numel() for p in block.parameters() if with_frozen or p.requires_grad) for block in blocks
+    )
     return max(sizes, default=0)
 
 

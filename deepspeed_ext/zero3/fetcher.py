@@ -24,7 +24,7 @@ from ..gradients.window import Window
 from ..patching import replaced
 from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
-from .params import is_gathered_by_user
+from .params import NOT_AVAILABLE, is_gathered_by_user
 from .trace import Limits, Trace, Use
 from .units import Call, Unit
 from .wants import Need
@@ -134,7 +134,7 @@ class Fetcher:
             return
         if not running or not _are_held(call.params):
             params = call.params + call.unit.persistent
-            self._window().pace(sum(each.numel for each in params if each.param.requires_grad))
+            self._window().pace(sum([each.numel for each in params if each.param.requires_grad]))
         running.append(call)
         self._acquire((call.unit, "backward"), call.params)
         if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
@@ -260,7 +260,8 @@ class Fetcher:
                 each.announce_backward = announce
 
     def _acquire(self, key: Hashable, params: list[ZeroParam]) -> None:
-        is_covered = _are_held(params) or all(is_gathered_by_user(each.param) for each in params)
+        missing = [each.numel for each in params if each.param.ds_status is NOT_AVAILABLE and each.arrival is None]
+        is_covered = not missing and (_are_held(params) or all(is_gathered_by_user(each.param) for each in params))
         _hold(params)
         self.exposure.note_holders()
         if is_covered:
@@ -271,11 +272,11 @@ class Fetcher:
         need = Need.DETOUR if trace.is_detour(key) else Need.BACKWARD if inside_autograd() else Need.FORWARD
         if trace.visit(Use(key, params)):
             self._release_unless_needed_soon([each for each in gatherer.live if not each.users])
-        room = limits.live - gatherer.live_numel - sum(each.numel for each in params if each.is_missing)
+        room = limits.live - gatherer.live_numel - sum(missing)
         if room < 0:
             self._make_room(-room)
         gatherer.fetch(params, need, trace.to_prefetch(limits, room))
-        gatherer.transport.read_ahead(trace.upcoming())
+        gatherer.transport.read_ahead(trace.upcoming)
 
     def _make_room(self, numel: int) -> None:
         """What has been whole the longest goes first: backward comes back to it last."""
@@ -286,12 +287,13 @@ class Fetcher:
 
     def _release(self, params: list[ZeroParam]) -> None:
         for each in params:
-            each.users = max(each.users - 1, 0)
-        self._release_unless_needed_soon([each for each in params if not each.users and not each.is_persistent])
+            each.users -= each.users > 0
+        if unused := [each for each in params if not each.users and not each.is_persistent]:
+            self._release_unless_needed_soon(unused)
 
     def _release_unless_needed_soon(self, params: list[ZeroParam]) -> None:
         within = self.limits.reuse_distance if self.gatherer.live_numel <= self.limits.live else 0
-        if unneeded := [each for each in params if not self._trace.is_needed_soon(each, within)]:
+        if unneeded := self._trace.not_needed_soon(params, within):
             self.gatherer.evict(unneeded)
 
     def _evict_unused(self) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .._torch import outside_func_transforms, without_subclass_functions
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Agreed, Kind, Op, Vote
@@ -15,7 +14,7 @@ from ..errors import RankMismatchError
 from ..reduction.bucket import Bucket
 from ..reduction.reducer import set_bits
 from . import disk
-from .params import is_gathered_by_user
+from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
 from .transport import Finish, Transport, plain_tensors
 from .wants import Choice, Need, Wants, pack, unpack, whom_to_serve
 from .zero_param import Route, ZeroParam, mask_of
@@ -31,7 +30,7 @@ class ParamGatherer:
         self.params = [ZeroParam(param, index, comm.device) for index, param in enumerate(params)]
         self.of = {each.param: each for each in self.params}
         self.persistent = [each for each in self.params if each.is_persistent]
-        self.live: dict[ZeroParam, None] = {}  # gathered or on their way, but for the persistent
+        self.live: dict[ZeroParam, bool] = {}  # gathered or on their way, but for the persistent
         self.live_numel = 0
         self.transport = Transport(self.params, comm, bucket_size)
         self._arrivals: dict[object, Wait] = {}
@@ -46,8 +45,8 @@ class ParamGatherer:
 
     def fetch(self, params: Sequence[ZeroParam], need: Need, ahead: Iterable[ZeroParam] = ()) -> None:
         """Returns once `params` are whole. Those `ahead` set out too, if that suits the other ranks."""
-        needed = mask_of([each for each in params if each.is_missing])
-        early = mask_of([each for each in ahead if each.is_missing]) & ~needed
+        needed = _missing(params)
+        early = _missing(ahead) & ~needed
         if needed or early:
             self._wanted = needed | early
             try:
@@ -66,21 +65,23 @@ class ParamGatherer:
 
     def evict(self, params: Iterable[ZeroParam]) -> None:
         stream = self._comm.streams.current()
-        with outside_func_transforms(), without_subclass_functions():
+        live, is_other_stream = self.live, stream != self._stream
+        with plain_tensors():
             for each in params:
                 if each.arrival is not None:
                     each.arrival()
-                if is_gathered_by_user(each.param):
+                if is_gathered_by_user(param := each.param):
                     continue
-                if each in self.live:
-                    del self.live[each]
+                if live.pop(each, False):
                     self.live_numel -= each.numel
-                if each.is_whole and each.route is not Route.OURS:
-                    each.param.partition()
-                elif each.is_whole:
-                    if stream != self._stream and not each.param.is_cpu:
-                        each.param.data.record_stream(stream)
-                    each.free()
+                if param.ds_status is not AVAILABLE:
+                    continue
+                if each.route is not Route.OURS:
+                    param.partition()
+                    continue
+                if is_other_stream and not param.is_cpu:
+                    each.uncovered().data.record_stream(stream)
+                each.free()
 
     def missing_persistent(self) -> list[ZeroParam]:
         return [each for each in self.persistent if not each.is_whole]
@@ -94,7 +95,7 @@ class ParamGatherer:
                 for each in members:
                     if not each.is_whole:  # ranks can differ in that
                         each.install(torch.empty(each.layout.shape, dtype=each.param.dtype, device=self._comm.device))
-                self.transport.start_flat(bucket)([each.param.data for each in members])
+                self.transport.start_flat(bucket)([each.uncovered().data for each in members])
         self.evict(each for each in params if each.route is Route.DEEPSPEEDS)
         self.transport.shelf.publish()
 
@@ -166,7 +167,7 @@ class ParamGatherer:
     def _start_deepspeeds(self, params: list[ZeroParam]) -> None:
         for has_secondary in (True, False):  # it gathers these over different groups
             if batch := [each for each in params if each.has_secondary == has_secondary]:
-                with disk.in_memory(raw := [each.param for each in batch]):
+                with torch.no_grad(), disk.in_memory(raw := [each.param for each in batch]):
                     handle = raw[0].all_gather_coalesced(raw)
                 batch[0].layout.group.count_collective()
                 self._expect(batch, handle.wait)
@@ -216,7 +217,7 @@ class ParamGatherer:
         for each in params:
             self._wanted &= ~each.bit
             if not each.is_persistent and each not in self.live:
-                self.live[each] = None
+                self.live[each] = True
                 self.live_numel += each.numel
 
     def _listed(self, bits: int) -> list[ZeroParam]:
@@ -226,12 +227,20 @@ class ParamGatherer:
         return [self.params[layout.index] for layout in bucket.layouts]
 
 
+def _missing(params: Iterable[ZeroParam]) -> int:
+    mask = 0
+    for each in params:
+        if each.param.ds_status is NOT_AVAILABLE and each.arrival is None:
+            mask |= each.bit
+    return mask
+
+
 def _install(members: list[ZeroParam], kept: list[ZeroParam], finish: Finish) -> None:
     keeps_all = len(kept) == len(members)
     for each, whole in zip(members, finish(), strict=True):
-        if (keeps_all or each in kept) and not each.is_whole:
+        if (keeps_all or each in kept) and each.param.ds_status is not AVAILABLE:
             each.install(whole)
 
 
 def _is_its_partition(each: ZeroParam) -> bool:
-    return each.layout.group.size == 1 and each.is_whole and each.param.data_ptr() == each.partition.data_ptr()
+    return each.layout.group.size == 1 and each.is_whole and each.uncovered().data_ptr() == each.partition.data_ptr()

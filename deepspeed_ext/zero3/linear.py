@@ -31,13 +31,13 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 @torch.jit.unused
 def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    zero = getattr(weight, ZERO_PARAM, None)
-    if type(weight) is Covered or type(weight) is LazyTensor:
-        return builtin_linear(input, weight, bias)
-    if zero is None or not _is_plain_product(input, zero):
-        return zero3_linear_wrap(input, weight, bias)
+    zero = weight.__dict__.get(ZERO_PARAM) if (kind := type(weight)) is torch.nn.Parameter else None
+    if zero is None:
+        return (builtin_linear if kind is Covered or kind is LazyTensor else zero3_linear_wrap)(input, weight, bias)
     if zero.is_persistent or not torch.is_grad_enabled():
         return builtin_linear(input, weight, bias)
+    if not _is_plain_product(input, zero):
+        return _announced(zero3_linear_wrap(input, weight, bias), zero.announce_backward)
     hooks, announce = saved_tensors_hooks(), zero.announce_backward
     if not (zero.users if hooks is None else _is_first_block_under(hooks[0], zero)) or inside_func_transform():
         return _announced(zero3_linear_wrap(input, weight, bias), announce)

@@ -44,7 +44,7 @@ def is_always_whole(param: Any) -> bool:
 
 def is_gathered_by_user(param: Any) -> bool:
     """Inside a `GatheredParameters` block."""
-    return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
+    return bool(param.__dict__.get(DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR))
 
 
 @contextlib.contextmanager

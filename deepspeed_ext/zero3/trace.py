@@ -80,13 +80,16 @@ class Trace:
         for use in self._uses[self._prefetched_to : self._prefetched_to + _UPCOMING]:
             yield from use.params
 
-    def is_needed_soon(self, param: ZeroParam, within: int) -> bool:
-        """Within `within` elements of other parameters, or sooner than the prefetching has got to."""
-        positions = self._positions.get(param)
-        if positions is None or positions[-1] < self._cursor:
-            return False
-        position = positions[bisect.bisect_left(positions, self._cursor)]
-        return position < self._prefetched_to or self._distance(position) < within
+    def not_needed_soon(self, params: list[ZeroParam], within: int) -> list[ZeroParam]:
+        """Soon is within `within` elements of other parameters, or before the place that the prefetching has got to."""
+        cursor, positions = self._cursor, self._positions
+        end = max(self._prefetched_to, bisect.bisect_left(self._numel_before, self._numel_before[cursor] + within))
+        soon = range(cursor, end)
+        return [
+            each
+            for each in params
+            if not (at := positions.get(each)) or at[-1] < cursor or at[bisect.bisect_left(at, cursor)] not in soon
+        ]
 
     def _distance(self, position: int) -> int:
         return self._numel_before[position] - self._numel_before[self._cursor]

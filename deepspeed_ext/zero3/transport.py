@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._torch import outside_func_transforms, without_subclass_functions
+from .._torch import inside_func_transform, outside_func_transforms
 from ..comm.context import CommContext
 from ..comm.shelves import Shelf
 from ..ops.kernels import NATIVE_DTYPES
@@ -20,10 +20,17 @@ from .zero_param import ZeroParam
 Finish = Callable[..., list[torch.Tensor]]
 
 
-@contextlib.contextmanager
-def plain_tensors() -> Iterator[None]:
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def plain_tensors() -> contextlib.AbstractContextManager[object]:
     """Whatever mode the program is in, because training may use what an evaluation has gathered."""
-    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms(), without_subclass_functions():
+    return _outside_modes() if torch.is_inference_mode_enabled() or inside_func_transform() else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _outside_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), outside_func_transforms():
         yield
 
 
@@ -75,11 +82,11 @@ class Transport:
         own = [disk.partition_of(each.param) for each in params]
         return read_alone(layouts, own, self.shelf, self._comm.rank_sync, self._comm.device, dtype=None)
 
-    def read_ahead(self, params: Iterable[ZeroParam]) -> None:
+    def read_ahead(self, upcoming: Callable[[], Iterable[ZeroParam]]) -> None:
         """Starts reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""
         if self._reads is not None:
             with plain_tensors():
-                self._reads.start(each.param for each in params if each.is_missing)
+                self._reads.start(each.param for each in upcoming() if each.is_missing)
 
     def drop_early_reads(self) -> None:
         if self._reads is not None:
@@ -90,7 +97,7 @@ class Transport:
         return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
 
     def _send(self, bucket: Bucket, flat: torch.Tensor) -> Finish:
-        params: list[Any] = [layout.param for layout in bucket.layouts]
+        params: list[Any] = bucket.params
         if flat.dtype in NATIVE_DTYPES and (self._reads is None or not any(map(disk.is_on_disk, params))):
             return start_gather(bucket, [param.ds_tensor for param in params], flat, self._comm.kernels)
         unread = collections.deque(filter(disk.is_on_disk, params))

@@ -56,10 +56,13 @@ class ZeroParam:
     def partition(self) -> torch.Tensor:
         return self.param.ds_tensor
 
-    def install(self, whole: torch.Tensor) -> None:
-        param = self.param
+    def uncovered(self) -> Any:
         if self.on_use is not None:
             self.on_use.uncover()
+        return self.param
+
+    def install(self, whole: torch.Tensor) -> None:
+        param = self.param if self.on_use is None else self.uncovered()
         param.data, param.ds_status = whole, AVAILABLE
 
     def free(self) -> None:
