@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["deepspeed_ext*"]), "deepspeed_ext.csrc"],
     package_dir={"deepspeed_ext.csrc": "csrc"},
-    package_data={"deepspeed_ext": ["py.typed"], "deepspeed_ext.csrc": ["*.h", "*.cpp", "*.cu"]},
+    package_data={"deepspeed_ext": ["py.typed", "run/site/*.py"], "deepspeed_ext.csrc": ["*.h", "*.cpp", "*.cu"]},
 )

@@ -207,7 +207,7 @@ can_share_data, reshape_alias = torch._has_compatible_shallow_copy_type, torch.o
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
 
 
-def references_to(tensor: torch.Tensor) -> int:
+def references_to(tensor: Any) -> int:
     """Those from C++, as from a graph that has saved it."""
     return int(tensor._use_count())
 
@@ -219,6 +219,10 @@ def allow_foreach(subclass: Any) -> None:
 
 def foreach_operator(name: str) -> Any:
     return getattr(torch.ops.aten, f"_foreach_{name}")
+
+
+def is_foreach(operator: Any) -> bool:
+    return bool(operator.__name__.startswith("_foreach_"))
 
 
 def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:

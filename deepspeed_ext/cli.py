@@ -12,9 +12,22 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Tools of deepspeed_ext.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    report = commands.add_parser("report", help="say which gradients vanish, explode or spike, and where NaN began")
+    report = commands.add_parser(
+        "report", help="name the gradients and the samples that stand out, and where NaN began"
+    )
     report.add_argument("file", help="a file that the monitor wrote, such as grads.jsonl")
-    report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the global norm and the noise scale")
+    report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the run's figures and its samples")
+    report.add_argument(
+        "--tokenizer", metavar="NAME", help="a Hugging Face tokenizer's name or folder, to quote samples"
+    )
+    compare = commands.add_parser("compare", help="say at which step and in which parameters two runs part")
+    compare.add_argument("files", nargs=2, metavar="FILE", help="files that the monitor wrote")
+    run = commands.add_parser("run", help="run a command with our engine in every Python process that it starts")
+    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as in monitor.every=10")
+    run.add_argument(
+        "--step-hook", action="append", default=[], metavar="MODULE:FUNCTION", help="called at each update"
+    )
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     commands.add_parser("doctor", help="check the versions and the kernels")
     verify = commands.add_parser("verify", help="check and time the engine on this machine's devices")
     verify.add_argument("--config", metavar="FILE", help="your DeepSpeed config; by default, all stages")
@@ -24,19 +37,44 @@ def main(arguments: list[str] | None = None) -> int:
     if options.command == "verify":
         return _verify(options.config, options.ranks)
     try:
-        return _doctor() if options.command == "doctor" else _report(options.file, options.plot)
+        if options.command == "run":
+            return _run(
+                options.program[options.program[:1] == ["--"] :] or run.error("give a command after --"), options
+            )
+        if options.command == "compare":
+            return _compare(options.files)
+        return _doctor() if options.command == "doctor" else _report(options.file, options.plot, options.tokenizer)
     except DeepSpeedExtError as error:
         print(f"deepspeed-ext: {error}", file=sys.stderr)
         return 1
 
 
-def _report(file: str, plot: str | None) -> int:
+def _run(command: list[str], options: argparse.Namespace) -> int:
+    from .run.command import run
+
+    return run(command, options.set, options.step_hook)
+
+
+def _compare(files: list[str]) -> int:
+    from .monitor.compare import write_comparison
+    from .monitor.history import read_history
+
+    histories = list(map(read_history, files))
+    for file, history in zip(files, histories, strict=True):
+        if len(history.runs) > 1:
+            _say(f"{file} has {len(history.runs)} runs. The last one is compared.")
+    _say(write_comparison(*(history.runs[-1] for history in histories)))
+    return 0
+
+
+def _report(file: str, plot: str | None, tokenizer: str | None) -> int:
     from .monitor.history import read_history
     from .monitor.plot import draw
     from .monitor.report import write_report
+    from .monitor.text import decoder
 
     history = read_history(file)
-    _say(write_report(history))
+    _say(write_report(history, None if tokenizer is None else decoder(tokenizer)))
     if plot is not None:
         files = draw(history, plot)
         _say(f"\nThe plot is in {' and '.join(map(str, files))}")

@@ -8,7 +8,7 @@ import deepspeed
 
 from .compat.names import announce_untested_release, check_deepspeed
 from .config.reader import read_config
-from .integrations import peft, trainer_reports
+from .integrations import peft, trainer_reports, under_run
 from .patching import Patches, copy_of, with_globals
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
@@ -38,6 +38,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     if engine.zero_optimization_partition_weights():
         peft.guard_merges(engine.module, engine._patches)
     trainer_reports.connect(engine)
+    under_run.follow_orders(engine)
     return (engine, *others)
 
 

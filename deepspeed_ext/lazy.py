@@ -236,7 +236,7 @@ def _run(call: Call) -> Any:
         raise source.cannot(str(op))
     if (result := source.shortcut(call)) is not NotImplemented:
         return result
-    if op.__name__.startswith("_foreach_") and len(call.args[0]) > 1:
+    if _torch.is_foreach(op) and len(call.args[0]) > 1:
         results = list(map(_run, call.one_by_one()))
         return None if results[0] is None else [each for (each,) in results]
     with contextlib.ExitStack() as write_back:

@@ -167,7 +167,8 @@ class CommGroup:
         return flat.narrow(0, self.rank * length, length)
 
     def _on_backend(self, *works: Any) -> Wait:
-        started_by_us[group] = started_by_us.get(group := self.group, 0) + len(works)
+        group = self.group
+        started_by_us[group] = started_by_us.get(group, 0) + len(works)
         return _waiter(list(works))
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:

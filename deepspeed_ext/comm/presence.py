@@ -121,6 +121,10 @@ class Presence:
         for other in others:
             self._server.ask(other, "attend", number)
 
+    def has_gone_alone(self) -> bool:
+        """In its last exchange, this rank has found another held up at a later point."""
+        return self._held_up is not None
+
     def still_absent(self) -> Vote:
         """The votes of the rank that this one has last gone alone for, if an exchange would again be in vain."""
         if (member := self._held_up) is None:

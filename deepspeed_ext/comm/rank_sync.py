@@ -163,11 +163,12 @@ class RankSync:
 
     def require_all(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
         """As `check`, but it also raises if the other ranks are held up at a later point, such as a barrier."""
-        if Vote.ALONE not in (union := self.check(op, votes | Vote.OPTIONAL).votes):
-            return union
-        if self.presence.still_absent():
-            raise RankMismatchError(f"Only some ranks went to {op}. Every rank must, so do it outside `if rank == 0:`.")
-        return self.check(op, votes).votes
+        while Vote.ABSENT in (union := self.check(op, votes | Vote.OPTIONAL).votes):
+            if self.presence.has_gone_alone():  # else the deputies came for another rank's read
+                raise RankMismatchError(
+                    f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`."
+                )
+        return self.check(op, votes).votes if Vote.ALONE in union else union
 
     def check_until_all_come(self, op: Op) -> None:
         """Ranks that are at something else get an error, and may follow."""

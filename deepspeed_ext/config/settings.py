@@ -18,6 +18,7 @@ from pydantic import (
 
 from ..errors import ConfigError
 from ..log import suggestion
+from .orders import Orders
 
 BLOCK = "deepspeed_ext"
 
@@ -39,6 +40,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", arbitrary_types_al
     path: File | None = Field(default="grads.jsonl", description="a file's path, or null for no file")
     select: Any = None
     samples: Count = Field(default=0, description="a whole number of samples to name in each record")
+    sample_tokens: Count = Field(default=0, description="a whole number of token ids to keep of each sample")
 
 
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -53,8 +55,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
     """Validate our block of `config`, and name its first wrong key in a `ConfigError`."""
+    block, orders = {} if config.get(BLOCK) is None else config[BLOCK], Orders.given()
     try:
-        return Settings.model_validate({} if config.get(BLOCK) is None else config[BLOCK])
+        return Settings.model_validate(orders.applied_to(block) if orders else block)
     except ValidationError as error:
         problem = error.errors()[0]
     is_in_monitor = problem["loc"][:1] == ("monitor",)

@@ -47,6 +47,10 @@ class Storage(Stores):
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
         return layout.param.data.reshape(-1)[layout.start : layout.stop]
 
+    def updated_weights(self, layout: ShardLayout) -> tuple[torch.Tensor, float]:
+        """This rank's elements as the optimizer has them, and one over the number of ranks that have the same."""
+        return self.own_weights(layout), 1.0
+
     def measure_weights(self, layouts: Sequence[ShardLayout | None], comm: CommContext) -> torch.Tensor:
         """A row for each, with the sum of squares of this rank's part. It is 0 for None."""
         nothing = torch.empty(0, device=comm.device)

@@ -33,6 +33,11 @@ class Run:
     overflows: int
     discarded: dict[int, float]  # the global norm by step
     samples: list[list[Sample]]  # for each step
+    median_sample_norms: NDArray[numpy.float64]
+    median_sample_losses: NDArray[numpy.float64]
+    losses: NDArray[numpy.float64]
+    rates: list[list[float]]
+    dtype: str
 
 
 @dataclass
@@ -184,4 +189,9 @@ def _run_of(stretch: _Stretch) -> Run:
         overflows=sum(line.is_overflow for line in lines),
         discarded={line.step: line.global_norm for line in lines if line.is_discarded},
         samples=[line.samples for line in lines],
+        median_sample_norms=numpy.array([line.median_sample_norm for line in lines]),
+        median_sample_losses=numpy.array([line.median_sample_loss for line in lines]),
+        losses=numpy.array([line.loss for line in lines]),
+        rates=[line.rates for line in lines],
+        dtype=lines[-1].dtype,
     )

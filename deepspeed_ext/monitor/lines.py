@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .records import VERSION
 
-_DETAILS = "max_abs mean zero_fraction nonfinite_count grad_to_weight layer_noise_scale".split()
+_DETAILS = "max_abs mean zero_fraction nonfinite_count grad_to_weight update_to_weight layer_noise_scale".split()
 _LARGEST_COUNT = 10**12
 
 Place = tuple[str, int, int]  # name, rank and micro-step
@@ -29,7 +29,11 @@ class Sample(NamedTuple):
     rank: int
     micro_step: int
     row: int
-    norm: float
+    norm: float | None  # None if it was not measured
+    loss: float | None = None
+    document: int | None = None
+    tokens: tuple[int, ...] = ()
+    worst: int | None = None  # the place among `tokens` of the one with the largest loss
 
 
 @dataclass
@@ -47,7 +51,12 @@ class Line:
     nonfinite: list[Place]
     is_overflow: bool
     is_discarded: bool
-    samples: list[Sample]  # the largest first
+    samples: list[Sample]  # by norm and then by loss, each once
+    median_sample_norm: float
+    median_sample_loss: float
+    loss: float
+    rates: list[float]
+    dtype: str  # the coarsest among the weights and their reduction
 
 
 def parse_line(data: bytes) -> Line:
@@ -59,6 +68,10 @@ def parse_line(data: bytes) -> Line:
         raise DamagedLine('"norm" is not an object')
     if not isinstance(run, str | None):
         raise DamagedLine('"run" is not text')
+    if not isinstance(rates := record.get("lr", []), list):
+        raise DamagedLine('"lr" is not a list')
+    if not isinstance(dtype := record.get("dtype", ""), str):
+        raise DamagedLine('"dtype" is not text')
     for key in _DETAILS:
         table = record.get(key, {})
         if not isinstance(table, dict) or not set(map(type, table.values())) <= {float, int, type(None)}:
@@ -75,7 +88,12 @@ def parse_line(data: bytes) -> Line:
         nonfinite=_places(record.get("nonfinite") or []),
         is_overflow=_flag(record, "loss_scale_overflow"),
         is_discarded=_flag(record, "skipped"),
-        samples=_samples(record.get("samples") or []),
+        samples=list(dict.fromkeys([*_samples(record, "samples"), *_samples(record, "samples_by_loss")])),
+        median_sample_norm=_figure(record.get("median_sample_norm"), '"median_sample_norm"'),
+        median_sample_loss=_signed(record.get("median_sample_loss"), '"median_sample_loss"'),
+        loss=_signed(record.get("loss"), '"loss"'),
+        rates=[_signed(rate, "a rate") for rate in rates],
+        dtype=dtype,
     )
 
 
@@ -112,6 +130,10 @@ def _figure(value: Any, what: str) -> float:
     return float(value) if value <= sys.float_info.max else math.nan
 
 
+def _signed(value: Any, what: str) -> float:
+    return -_figure(-value, what) if type(value) in (int, float) and value < 0 else _figure(value, what)
+
+
 def _norms(values: list[Any]) -> NDArray[numpy.float64]:
     if set(map(type, values)) <= {float, int}:  # most lines, and far quicker
         norms = numpy.array(values)
@@ -120,13 +142,31 @@ def _norms(values: list[Any]) -> NDArray[numpy.float64]:
     return numpy.array([_figure(value, "a norm") for value in values], float)
 
 
-def _samples(records: Any) -> list[Sample]:
-    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise DamagedLine('"samples" is not a list of samples')
-    return [
-        Sample(_count(r, "rank"), _count(r, "micro_step"), _count(r, "row"), _figure(r.get("norm"), "a sample's norm"))
-        for r in records
-    ]
+def _samples(record: dict[str, Any], key: str) -> list[Sample]:
+    if not isinstance(entries := record.get(key) or [], list) or not all(isinstance(each, dict) for each in entries):
+        raise DamagedLine(f'"{key}" is not a list of samples')
+    return list(map(_sample, entries))
+
+
+def _sample(entry: dict[str, Any]) -> Sample:
+    tokens = entry.get("tokens", [])
+    if not isinstance(tokens, list) or not all(type(each) is int and 0 <= each < 2**31 for each in tokens):
+        raise DamagedLine("a sample's tokens are not a list of ids")
+    document, worst = (_count(entry, key) if key in entry else None for key in ("document", "worst"))
+    if worst is not None and worst >= len(tokens):
+        raise DamagedLine("a sample's worst token is not among its tokens")
+    norm = _figure(entry["norm"], "a sample's norm") if "norm" in entry else None
+    loss = _signed(entry["loss"], "a sample's loss") if "loss" in entry else None
+    return Sample(
+        _count(entry, "rank"),
+        _count(entry, "micro_step"),
+        _count(entry, "row"),
+        norm,
+        loss,
+        document,
+        tuple(tokens),
+        worst,
+    )
 
 
 def _places(records: Any) -> list[Place]:

@@ -16,6 +16,7 @@ import numpy
 from numpy.typing import NDArray
 
 SMOOTHING = 0.95  # per record
+HEAVIEST = 2.5  # times the usual record. A spike counts no more, or it would set the estimate for fifty records.
 Vector = NDArray[numpy.float64]
 
 
@@ -31,10 +32,15 @@ class NoiseScale:
         position = {layer: i for i, layer in enumerate(self.layers)}
         self._layer_index = numpy.array([position[layer] for layer in layer_of_param], dtype=numpy.int64)
         self._signal, self._noise = numpy.zeros(len(self.layers)), numpy.zeros(len(self.layers))
+        self._usual = 0.0  # sum of the pieces' squares
 
     def add(self, whole: Vector, pieces: Vector, shares: Vector, usable: NDArray[numpy.bool_], samples: float) -> None:
         """Takes each parameter's |G|^2, its sum of |G_j|^2 and its sum of w_j^2."""
         usable = usable & (shares > 0) & (shares < 1) & numpy.isfinite(whole) & numpy.isfinite(pieces)
+        total = float(pieces[usable].sum())
+        weight = min(HEAVIEST * self._usual / total, 1.0) if self._usual and total else 1.0
+        self._usual += (1 - SMOOTHING if self._usual else 1.0) * (weight * total - self._usual)
+        whole, pieces = weight * whole, weight * pieces
         signal = (whole[usable] - pieces[usable]) / (1 - shares[usable])
         for average, values in ((self._signal, signal), (self._noise, (whole[usable] - signal) * samples)):
             average *= SMOOTHING

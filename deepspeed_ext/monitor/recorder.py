@@ -1,10 +1,11 @@
 """Turns the gradients of an update into a record, in one collective."""
 
 import enum
+import math
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -22,6 +23,7 @@ from .log_file import LogFile
 from .noise import NoiseScale, sum_of_squared_shares
 from .records import Record
 from .samples import SampleWatch
+from .updates import UpdateMeter
 
 
 class Outcome(enum.Enum):
@@ -30,6 +32,26 @@ class Outcome(enum.Enum):
     AS_USUAL = enum.auto()  # applied, unless it has NaN or Inf
     OVERFLOW = enum.auto()  # skipped while a dynamic loss scale finds its level
     DISCARDED = enum.auto()  # by a step hook
+
+
+class Update(NamedTuple):
+    step: int
+    result: GradNormResult
+    nonfinite: list[NonFinite]
+    outcome: Outcome
+    batch_size: int  # the samples of one backward pass on all ranks
+    loss: torch.Tensor | None  # this rank's
+    rates: list[float | None]
+
+
+class _Begun(NamedTuple):
+    """What the update would change."""
+
+    update: Update
+    table: torch.Tensor
+    loss_scale: float
+    samples: dict[str, Any]
+    meter: UpdateMeter
 
 
 class Recorder:
@@ -48,28 +70,39 @@ class Recorder:
         self.listeners: list[Callable[[Record], None]] = []
         self._run = secrets.token_hex(4)  # not from `random`, which the program seeds
         self._start = self._last_step = 0
-        self.samples = SampleWatch(settings.samples, window) if settings.samples else None
+        self.samples = SampleWatch(settings, window) if settings.samples else None
+        self._begun: _Begun | None = None
 
     def begin_update(self, step: int) -> None:
         if step != self._last_step + 1:  # a checkpoint has been loaded
             self._start = step - 1
-        self._last_step = step
+        self._last_step, self._begun = step, None
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0
 
-    def record(
-        self, step: int, result: GradNormResult, nonfinite: list[NonFinite], outcome: Outcome, batch_size: int
-    ) -> None:
-        """`batch_size` counts the samples of one backward pass on all ranks."""
-        if result.layouts != self._layouts:
-            self._lay_out(result.layouts)
-        samples = self.samples.largest() if self.samples else []
-        columns = self._measure(result)
+    def begin(self, update: Update) -> None:
+        """Before the update."""
+        if update.result.layouts != self._layouts:
+            self._lay_out(update.result.layouts)
+        window, is_regular = self._window, self.is_due(update.step)
+        samples = self.samples.fields(is_regular) if self.samples else {}
+        wanted = [
+            each if self._selected is None or id(each.param) in self._selected else None for each in self._layouts
+        ]
+        table = self._measure(update, wanted)
+        self._begun = _Begun(update, table, window.storage.loss_scale(), samples, UpdateMeter(window, wanted))
+
+    def finish(self) -> None:
+        """Before the window closes."""
+        if self._begun is None:
+            return
+        (update, table, scale, samples, meter), self._begun = self._begun, None
+        columns = combine(self._layouts, torch.cat([table, meter.squares()], dim=1)).numpy()
         if not self._own:
             return
-        window, scale = self._window, self._window.storage.loss_scale()
-        squares, total, largest, zeros, spoiled, pieces, weights = columns[self._own].T
+        window, (step, result, nonfinite, outcome, batch_size, _, rates) = self._window, update
+        squares, total, largest, zeros, spoiled, pieces, weights, losses, changes = columns[self._own].T
         zeros -= self._paddings
         with numpy.errstate(all="ignore"):
             if result.is_finite and outcome is Outcome.AS_USUAL:
@@ -85,17 +118,21 @@ class Recorder:
                 "zero_fraction": zeros / self._numels,
                 "nonfinite_count": spoiled,
                 "grad_to_weight": norms / numpy.sqrt(weights),
+                "update_to_weight": numpy.sqrt(changes / weights),
             }
         overall = {
             "run": self._run,
             "start": self._start,
             "every": self._every,
+            "dtype": self._dtype,
+            "loss": float(losses[0] / self._ranks[0]),
+            "lr": [rate if rate is None or math.isfinite(rate) else None for rate in rates],
             "global_norm": result.norm / scale,
             "noise_scale": self._noise.overall(),
             "nonfinite": [record._asdict() for record in nonfinite],
             "loss_scale_overflow": outcome is Outcome.OVERFLOW,
             "skipped": outcome is Outcome.DISCARDED,
-            **({"samples": samples} if samples else {}),
+            **samples,
         }
         shown = {field: (self._names, values[self._shown].tolist()) for field, values in tables.items()}
         by_layer = self._noise.by_layer()
@@ -116,14 +153,16 @@ class Recorder:
         is_padded = [layout.placement is None and not layout.replicated for layout in own]
         self._paddings = numpy.array([layout.chunk * layout.group.size - layout.numel for layout in own]) * is_padded
         self._ranks = numpy.array([layout.group.size for layout in own], dtype=numpy.float64)
+        dtypes = (dtype for layout in layouts for dtype in (layout.param.dtype, layout.comm_dtype))
+        self._dtype = str(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default="")).removeprefix("torch.")
         self._noise = NoiseScale([_layer_of(layout.name) for layout in own])
         shown_layers = set(map(_layer_of, self._names))
         self._shown_layers = [i for i, layer in enumerate(self._noise.layers) if layer in shown_layers]
         self._layer_names = tuple(self._noise.layers[i] for i in self._shown_layers)
 
-    def _measure(self, result: GradNormResult) -> Any:
-        """Per parameter: the statistics, then the sums of squares of its unreduced pieces and of its weights."""
-        window, layouts, table = self._window, self._layouts, result.table
+    def _measure(self, update: Update, wanted: list[ShardLayout | None]) -> torch.Tensor:
+        """This rank's, per parameter: the statistics, the squares of its unreduced pieces and weights, and the loss."""
+        window, layouts, table = self._window, self._layouts, update.result.table
         if table.shape[1] < len(STATS_COLUMNS):  # a record out of turn
             table = measure(list(window.reducer.reduced.filled(layouts).values()), window.comm, detailed=True)
         if layouts and layouts[0].replicated:  # count one replica
@@ -137,9 +176,9 @@ class Recorder:
                 torch.cat([r.squares * r.share**2 for r in sent]),
             )
             pieces = table.new_zeros(len(layouts) + 1).index_add_(0, index, squares)[:-1]
-        wanted = [each if self._selected is None or id(each.param) in self._selected else None for each in layouts]
         weights = window.storage.measure_weights(wanted, window.comm)
-        return combine(layouts, torch.cat([table, pieces[:, None], weights], dim=1)).numpy()
+        loss = table.new_full((), math.nan) if update.loss is None else update.loss.to(table)
+        return torch.cat([table, pieces[:, None], weights, loss.expand(len(layouts), 1)], dim=1)
 
     def _emit(self, record: Record) -> None:
         if self._file is not None:

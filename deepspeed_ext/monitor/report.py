@@ -1,22 +1,22 @@
-"""Finds the parameters whose gradients vanish, explode or spike, and words the result."""
+"""Finds the parameters whose gradients vanish or explode, and words that with the spikes and the unusual samples."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy
-from numpy.typing import NDArray
 
-from ..log import listing, nonfinite_places, printable
+from ..log import escaped, listing, nonfinite_places, printable
 from .history import History, Run
 from .lines import Sample
+from .outliers import Array, Spikes, Unusual, find_spikes, rank_samples
 
 DRIFT = 100  # between the medians of the first and the last tenth of the records
 OUT_OF_LINE = 1e4  # between a parameter's last tenth and the median parameter's
-SPIKE = 10  # above the medians of the records just before and just after
-_NEIGHBOURS = 10
-_SHOWN, _SAMPLES_SHOWN, _WIDEST = 10, 3, 100
+_CAUGHT_UP = 10  # times the median parameter's first norm
+_SHOWN, _WIDEST = 10, 100
 
-Array = NDArray[numpy.float64]
+Decode = Callable[[Sequence[int]], str]
 
 
 class Finding(NamedTuple):
@@ -25,12 +25,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def write_report(history: History) -> str:
+def write_report(history: History, decode: Decode | None = None) -> str:
     runs = history.runs
     parts = ["\n".join(notes)] if (notes := _skipped_lines(history)) else []
     for number, run in enumerate(runs, 1):
         title = f"=== Run {number} of {len(runs)}, lines {run.first_line} to {run.last_line} ===\n"
-        parts.append(title * (len(runs) > 1) + _verdict(run))
+        parts.append(title * (len(runs) > 1) + _verdict(run, decode))
     return ("\n\n" if len(runs) > 1 else "\n").join(parts)
 
 
@@ -43,14 +43,14 @@ def _skipped_lines(history: History) -> list[str]:
     return notes
 
 
-def _verdict(run: Run) -> str:
+def _verdict(run: Run, decode: Decode | None) -> str:
     with warnings.catch_warnings(), numpy.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
         vanishing, exploding = _drifts(run)
-        ratios = _spike_ratios(run.norms)
-        sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run, ratios)}
-        if any(run.samples):
-            sections["Samples at spikes"] = _samples_at_spikes(run, ratios)
+    spikes, unusual = find_spikes(run), rank_samples(run)
+    sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run, spikes)}
+    if unusual:
+        sections["Samples at spikes"] = _samples_at_spikes(run, spikes, unusual)
     lines = _summary(run)
     for title, findings in sections.items():
         lines += ["", f"{title}: {len(findings) or 'none'}"]
@@ -59,6 +59,8 @@ def _verdict(run: Run) -> str:
         lines += [f"  {printable(finding.name):{width}}  {finding.detail}" for finding in shown]
         if len(findings) > len(shown):
             lines.append(f"  and {len(findings) - len(shown)} milder ones")
+    if unusual:
+        lines += ["", "Most unusual samples:", *_listed(unusual[:_SHOWN], decode)]
     return "\n".join([*lines, "", _first_nonfinite(run)])
 
 
@@ -67,6 +69,8 @@ def _summary(run: Run) -> list[str]:
     lines = [
         f"{_count(len(steps), 'record')} of {_count(len(run.names), 'parameter')}, steps {steps[0]} to {steps[-1]}"
     ]
+    if len(losses := run.losses[numpy.isfinite(run.losses)]):
+        lines.append(f"Loss: {losses[0]:.3g} at first, {losses[-1]:.3g} at last, {losses.max():.3g} at most")
     if len(norms := run.global_norms[numpy.isfinite(run.global_norms)]):
         lines.append(f"Global norm: {norms[0]:.3g} at first, {norms[-1]:.3g} at last, {norms.max():.3g} at most")
     if len(scales := run.noise_scales[numpy.isfinite(run.noise_scales)]):
@@ -90,7 +94,7 @@ def _drifts(run: Run) -> tuple[list[Finding], list[Finding]]:
     first = numpy.nanmedian(numpy.where(norms[:tenth] > 0, norms[:tenth], numpy.nan), axis=0)
     last = numpy.array([_median_of_last(column, tenth) for column in norms.T])
     typical = numpy.nanmedian(last[last > 0])
-    healthy = SPIKE * numpy.nanmedian(first)  # one that only catches up with the others is not exploding
+    healthy = _CAUGHT_UP * numpy.nanmedian(first)  # one that only catches up with the others is not exploding
     vanishing, exploding = [], []
     for name, start, end in zip(run.names, first, last, strict=True):
         change = f"{start:.3g} -> {end:.3g}"
@@ -113,56 +117,60 @@ def _median_of_last(column: Array, count: int) -> float:
     return float(numpy.median(column[numpy.isfinite(column)][-count:]))
 
 
-def _spike_ratios(norms: Array) -> Array:
-    """Each norm over what is usual in its column at about that time."""
-    if (count := len(norms)) < 3:
-        return numpy.zeros_like(norms)
-    # Medians of blocks stand in for a sliding median, which would take far longer.
-    size = min(_NEIGHBOURS, max(count // 3, 1))
-    starts = [min(start, count - size) for start in range(0, count, size)]
-    blocks = numpy.stack([_middle(norms[start : start + size]) for start in starts])
-    around = numpy.full_like(blocks, numpy.nan)
-    around[1:] = blocks[:-1]
-    around[:-1] = numpy.fmax(around[:-1], blocks[1:])
-    around[0] = numpy.fmax(around[0], numpy.nanmin(norms[:2], axis=0))  # a run may well start high
-    usual = numpy.fmax(around, blocks if size > 2 else numpy.nan).repeat(size, axis=0)[:count]
-    return numpy.where((usual > 0) & numpy.isfinite(norms), norms / usual, 0)
-
-
-def _spikes(run: Run, ratios: Array) -> list[Finding]:
-    norms, findings = run.norms, []
-    for column in numpy.flatnonzero(ratios.max(axis=0, initial=0) >= SPIKE):
-        row, times = ratios[:, column].argmax(), (ratios[:, column] >= SPIKE).sum()
-        detail = f"{norms[row, column]:.3g} at step {run.steps[row]}, {ratios[row, column]:.0f} times its usual norm"
-        detail += f" ({times} spikes in all)" if times > 1 else ""
-        findings.append(Finding(ratios[row, column], run.names[column], detail))
-    return findings
-
-
-def _samples_at_spikes(run: Run, ratios: Array) -> list[Finding]:
-    """Also where only the largest sample spikes, as in a large batch, and at NaN and updates that a hook skipped."""
-    largest = numpy.array([[samples[0].norm if samples else numpy.nan] for samples in run.samples])
-    own_ratios = _spike_ratios(largest)[:, 0]
-    severities = numpy.fmax(ratios.max(axis=1, initial=0), own_ratios)
+def _spikes(run: Run, spikes: Spikes) -> list[Finding]:
+    """One for each step, under the name of the figure that stands out most."""
     findings = []
-    for step, samples, severity, ratio in zip(run.steps, run.samples, severities, own_ratios, strict=True):
-        if samples and (severity >= SPIKE or step in run.nonfinite or step in run.discarded):
-            first, *others = map(_describe, samples[:_SAMPLES_SHOWN])
-            detail = first + f", {ratio:.0f} times the usual largest" * bool(ratio >= 2)
-            detail += "".join(f"; {other}" for other in others)
-            findings.append(Finding(numpy.inf if step in run.nonfinite else severity, f"step {step}", detail))
+    for row in numpy.flatnonzero(spikes.flagged.any(axis=1)):
+        column, count = numpy.where(spikes.flagged[row], spikes.scores[row], 0).argmax(), spikes.flagged[row].sum()
+        value, ratio = spikes.values[row, column], spikes.ratios[row, column]
+        detail = f"{value:.3g} at step {run.steps[row]}, {_times(ratio)} its usual level"
+        detail += f", with {count - 1} more" * int(count > 1)
+        findings.append(Finding(spikes.scores[row, column], spikes.names[column], detail))
     return findings
 
 
-def _describe(sample: Sample) -> str:
-    norm = f"norm {sample.norm:.3g}" if numpy.isfinite(sample.norm) else "NaN or Inf"
-    return f"rank {sample.rank}, micro-step {sample.micro_step}, row {sample.row}: {norm}"
+def _samples_at_spikes(run: Run, spikes: Spikes, unusual: list[Unusual]) -> list[Finding]:
+    """Also at NaN, and at updates that a hook skipped."""
+    steps = {*run.steps[spikes.flagged.any(axis=1)].tolist(), *run.nonfinite, *run.discarded}
+    first = {each.step: each for each in reversed(unusual) if each.step in steps}
+    return [Finding(each.score, f"step {step}", _describe(each)) for step, each in first.items()]
 
 
-def _middle(block: Array) -> Array:
-    """`nanmedian` down the columns, but quick."""
-    middle = numpy.maximum(numpy.isfinite(block).sum(axis=0) - 1, 0) // 2
-    return numpy.take_along_axis(numpy.sort(block, axis=0), middle[None], axis=0)[0]
+def _listed(unusual: list[Unusual], decode: Decode | None) -> list[str]:
+    lines = []
+    for each in unusual:
+        lines.append(f"  step {each.step}, {_describe(each)}")
+        if each.sample.tokens and decode is not None:
+            lines.append(f'      "{_quoted(each.sample, decode)}"')
+    if decode is None and any(each.sample.tokens for each in unusual):
+        lines.append("  Add --tokenizer NAME to see their text.")
+    elif decode is not None and not any(each.sample.tokens for each in unusual):
+        lines.append('  The records have no tokens to quote. Set "sample_tokens" in the monitor\'s config.')
+    return lines
+
+
+def _describe(unusual: Unusual) -> str:
+    sample, figures = unusual.sample, []
+    for name, value, ratio in (("loss", sample.loss, unusual.loss_ratio), ("norm", sample.norm, unusual.norm_ratio)):
+        if value is not None and numpy.isfinite(value):
+            figures.append(f"{name} {value:.3g}" + f" ({_times(ratio)} the median)" * bool(numpy.isfinite(ratio)))
+        elif value is not None:
+            figures.append("NaN or Inf")
+    document = "" if sample.document is None else f", document {sample.document}"
+    place = f"rank {sample.rank}, micro-step {sample.micro_step}, row {sample.row}{document}"
+    return f"{place}: {', '.join(dict.fromkeys(figures))}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio < 10 else 0}f} times"
+
+
+def _quoted(sample: Sample, decode: Decode) -> str:
+    text = decode(sample.tokens)
+    if sample.worst is not None:  # a token by itself may lose its space, or be part of a letter
+        start, stop = (len(decode(sample.tokens[:end]).rstrip("\ufffd")) for end in (sample.worst, sample.worst + 1))
+        text = f"{text[:start]}>>{text[start : max(stop, start + 1)]}<<{text[max(stop, start + 1) :]}"
+    return escaped(text.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def _first_nonfinite(run: Run) -> str:

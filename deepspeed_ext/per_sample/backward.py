@@ -18,11 +18,12 @@ from torch.autograd.function import BackwardCFunction
 
 from .._torch import AccumulateGrad, keeps_graph, node_number, without_autocast
 from . import problems
+from .documents import DocumentRows
 from .products import Products, add_share
 from .results import Pass
-from .rows import Batch, Owner, Rows
+from .rows import Batch, NotAvailable, Owner, Rows
 from .shares import Share, Sliced
-from .taps import MIXES, Edge, NotAvailable, Source, Tap
+from .taps import MIXES, Edge, Source, Tap
 
 
 class Backward:
@@ -105,6 +106,25 @@ class Backward:
         with torch.no_grad():
             for name in [key for key in self._shares if isinstance(key, str)]:
                 self._measure(name)
+            for batch in [batch for batch in self.passes if batch.documents]:
+                self.passes[batch] = self._joined(batch)
+
+    def _joined(self, batch: Batch) -> Pass:
+        """Puts the groups of a batch's documents back in order."""
+        groups, device = batch.documents.groups, batch.documents.device
+        parts = [self.passes.pop(group.batch, Pass(0, group.batch.size, 1)) for group in groups]
+        order = (
+            torch.tensor([number for group in groups for number in group.numbers], device="cpu").argsort().to(device)
+        )
+        joined = Pass(batch.number, len(order), self._scale)
+        for kind in ("norms", "dots"):
+            for name in {name: None for part in parts for name in getattr(part, kind)}:
+                values = (getattr(part, kind).get(name) for part in parts)
+                filled = [
+                    torch.zeros(p.size, device=device) if v is None else v for p, v in zip(parts, values, strict=True)
+                ]
+                getattr(joined, kind)[name] = torch.cat(filled)[order]
+        return joined
 
     def close(self) -> None:
         while self._hooks:
@@ -151,7 +171,11 @@ class Backward:
             return
         blamed = tap.sources
         if isinstance(tap.layout, Rows):
-            shares = {tap.layout.batch: [Sliced(tap.region.of(grad) if tap.region else grad, tap.layout)]}
+            (batch, dim, run), own = tap.layout, tap.region.of(grad) if tap.region else grad
+            groups: list[Any] = (
+                [DocumentRows(group, dim, run) for group in batch.documents.groups] if batch.documents else []
+            )
+            shares = {rows.batch: [Sliced(own, rows)] for rows in groups or [tap.layout]}
             trouble = self._mixing
         elif tap.layout is not None:
             trouble = problems.not_rows(tap.layout, tap.name)

@@ -15,6 +15,7 @@ from ..patching import Patches
 from . import problems
 from .backward import Backward
 from .calls import Call, describe, tensors_in
+from .documents import Documents, find_documents
 from .inputs import row_inputs
 from .results import Findings
 from .rows import Batch, Mixed, Owner, Rows, mark, mark_input
@@ -40,6 +41,7 @@ class Host(NamedTuple):
     scale: Callable[[], float]  # by which the backward pass that is about to start has been scaled
     is_paused: Callable[[], bool] = lambda: False
     after_backward: Callable[[Findings], None] = lambda findings: None
+    wants_documents: Callable[[dict[str, Any]], bool] = lambda inputs: False  # given the model's keyword arguments
     # A block around one backward pass, in which it gives each weight's whole gradient to multiply with.
     against: Callable[[], contextlib.AbstractContextManager[Callable[[str], torch.Tensor | None]]] | None = None
 
@@ -183,7 +185,10 @@ class Capture(TorchFunctionMode):
         if not inputs:
             return None
         batch = Batch(inputs[0].shape[0], len(self._batches), self._tracker.owner)
+        with _torch.without_function_modes():
+            inputs = self._find_documents(batch, inputs, kwargs) or inputs
         self._batches.append(batch)
+        self._findings.last_forward = batch.number
         views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
         self._forwards[0], self._tracker.in_model = batch, True
         batch.nodes = range(_torch.next_node_number(), sys.maxsize)
@@ -191,13 +196,26 @@ class Capture(TorchFunctionMode):
             return None
         return tuple(views.get(id(arg), arg) for arg in args), {k: views.get(id(v), v) for k, v in kwargs.items()}
 
+    def _find_documents(self, batch: Batch, inputs: list[torch.Tensor], kwargs: Any) -> list[torch.Tensor]:
+        """If the rows are packed, makes `batch` their positions, and returns the inputs that have those."""
+        main, positions = inputs[0], kwargs.get("position_ids")
+        if not isinstance(positions, torch.Tensor) or main.shape[1:2] != positions.shape[-1:]:
+            return []
+        if not self._host.wants_documents(kwargs) or len(spans := find_documents(positions, len(main))) == len(main):
+            return []
+        batch.size = main.shape[1]
+        batch.documents = Documents(batch, spans, main.device)
+        return [main]
+
     def _take_in(self, tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
         """An input that was made from selected weights, such as `inputs_embeds`, gets a tap for this pass."""
         is_source = self._tapper.is_source(tensor) and tensor.requires_grad
-        view = tensor.view_as(tensor) if is_source else tensor
+        view, dim = tensor.view_as(tensor) if is_source else tensor, 1 if batch.documents else 0
+        if dim and not view.is_contiguous():
+            view = view.contiguous()
         with _torch.without_function_modes():
-            if mark_input(view, batch) and self._tapper.is_source(view) and is_source:
-                self._tapper.adopt(view, Rows(batch, 0, 1))
+            if mark_input(view, batch, dim) and self._tapper.is_source(view) and is_source:
+                self._tapper.adopt(view, Rows(batch, dim, 1))
         return view
 
     def _end_forward(self, model: torch.nn.Module, args: Any, output: Any) -> None:

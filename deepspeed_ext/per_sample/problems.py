@@ -30,7 +30,7 @@ def not_rows(layout: Layout, operation: str) -> str:
 def mixing(place: str) -> str:
     return (
         f"{place} makes the samples depend on each other, which affects it and all that runs before it. For "
-        "BatchNorm, eval() ends that."
+        "BatchNorm, eval() ends that. For packed documents, attention's mask must keep them apart."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -24,6 +25,12 @@ class Pass:
         if dots is not None:
             self.dots[name] = dots
 
+    def table(self, kind: str, names: list[str], device: torch.device) -> torch.Tensor:
+        """Of shape (names, samples)."""
+        values, zeros = getattr(self, kind), torch.zeros(self.size, device=device)
+        table = torch.stack([values.get(name, zeros) for name in names]) if names else zeros.new_empty(0, self.size)
+        return (table / self.scale).float()
+
 
 @dataclass
 class Findings:
@@ -36,10 +43,15 @@ class Findings:
     device: torch.device
     passes: list[Pass] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
+    last_forward: int = -1
+    forwards: dict[int, Any] = field(default_factory=dict)  # what the block's owner has noted of each
+
+    def note_forward(self, note: Any) -> None:
+        self.forwards.setdefault(self.last_forward, note)
 
 
 class Samples:
-    """One value for each row of this rank's batches, in the order of the forward passes. No call communicates."""
+    """One value for each of this rank's samples, in the order of the forward passes. No call communicates."""
 
     def __init__(self, findings: Findings, resolve: Callable[[Select], Named]) -> None:
         self._findings, self._resolve = findings, resolve
@@ -89,21 +101,17 @@ class Samples:
                 f"{call} found no samples. Run both the engine's forward and backward inside the block, and enter a "
                 "probe before the block, not inside it."
             )
-        columns = []
-        for part in sorted(findings.passes, key=lambda part: part.number):
-            values, zeros = getattr(part, kind), torch.zeros(part.size, device=findings.device)
-            table = torch.stack([values.get(name, zeros) for name in names]) if names else zeros.new_empty(0, part.size)
-            columns.append((table / part.scale).float())
-        return torch.cat(columns, 1)
+        parts = sorted(findings.passes, key=lambda part: part.number)
+        return torch.cat([part.table(kind, names, findings.device) for part in parts], 1)
 
-    def _explain(self, troubled: list[str]) -> str:
-        first = troubled[0]
-        path = first.rpartition(".")[0]
+    def _reason(self, name: str) -> str:
+        path = name.rpartition(".")[0]
         kind = type(self._findings.model.get_submodule(path)).__name__
         owner = f"{kind} {path!r}" if path else f"the model, a {kind}"
+        return f"{name} (in {owner}) has no per-sample gradient: {self._findings.problems[name]}"
+
+    def _explain(self, troubled: list[str]) -> str:
         others = len(troubled) - 1
         shown = ", ".join(troubled[1:4]) + ", ..." * (others > 3)
-        return (
-            f"{first} (in {owner}) has no per-sample gradient: {self._findings.problems[first]} Leave it out with "
-            "`select`." + f" {others} more must be left out too: {shown}" * bool(others)
-        )
+        more = f" {others} more must be left out too: {shown}" * bool(others)
+        return f"{self._reason(troubled[0])} Leave it out with `select`.{more}"

@@ -15,6 +15,10 @@ SHARED, MIXED = -1, -2  # in place of a sample's number
 _MOST_INPUTS = 16  # of one storage: batches are often slices of a whole data set
 
 
+class NotAvailable(Exception):
+    """What a sample's share needs cannot be had in backward."""
+
+
 class Owner:
     """Stands for one capture. Those that are open at the same time have different slots, and so different marks."""
 
@@ -33,6 +37,7 @@ class Batch:
     nodes: range = range(0)  # autograd's sequence numbers
     hidden_uses: Counter[str] = field(default_factory=Counter)  # of each weight under no_grad: a reentrant checkpoint
     has_hidden_part: bool = False
+    documents: Any = None  # if these are the positions of packed rows. See Note [Documents].
 
 
 class Rows(NamedTuple):
@@ -195,12 +200,12 @@ def join(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return torch.where((second == SHARED) | (second == either), either, MIXED)
 
 
-def mark_input(tensor: torch.Tensor, batch: Batch) -> bool:
+def mark_input(tensor: torch.Tensor, batch: Batch, dim: int) -> bool:
     """Returns whether the tensor's rows can be told apart in memory."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return False
-    new = _Strided(batch, int(tensor.storage_offset()) * tensor.itemsize, max(tensor.stride(0), 1) * tensor.itemsize)
-    if _read(new, tensor) != Rows(batch, 0, 1):
+    new = _Strided(batch, int(tensor.storage_offset()) * tensor.itemsize, max(tensor.stride(dim), 1) * tensor.itemsize)
+    if _read(new, tensor) != Rows(batch, dim, 1):
         return False
     marks, key = tensor.untyped_storage().__dict__, batch.owner.input_key
     marks[key] = (new, *marks.get(key, ())[: _MOST_INPUTS - 1])

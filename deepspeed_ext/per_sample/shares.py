@@ -4,6 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from .documents import DocumentRows
 from .rows import Rows
 
 
@@ -15,7 +16,7 @@ class Sliced(NamedTuple):
     """A sample's share is its own rows of the gradient, and zero elsewhere."""
 
     grad: torch.Tensor
-    rows: Rows
+    rows: Rows | DocumentRows
 
 
 class Outer(NamedTuple):
@@ -62,10 +63,12 @@ def expanded(share: Share, start: int, stop: int) -> torch.Tensor:
     return values.reshape(stop - start, -1)
 
 
-def reduced(grad: torch.Tensor, rows: Rows, shape: torch.Size) -> Share:
+def reduced(grad: torch.Tensor, rows: Rows | DocumentRows, shape: torch.Size) -> Share:
     """The share of an operand of that shape, which was broadcast to `grad`'s."""
     size, dim = rows.batch.size, rows.dim + len(shape) - grad.ndim
-    if size > 1 and dim >= 0 and shape[dim] > 1:
+    if (size > 1 or isinstance(rows, DocumentRows)) and dim >= 0 and shape[dim] > 1:
         return Sliced(grad.sum_to_size(shape), rows._replace(dim=dim))
     padded = [1] * (grad.ndim - len(shape)) + list(shape)
+    if isinstance(rows, DocumentRows):
+        return Dense(rows.summed(widened(grad), padded).reshape(size, *shape))
     return Dense(widened(rows.split(grad)).sum_to_size(size, *padded).reshape(size, *shape))

@@ -9,7 +9,7 @@ from .._torch import base_of
 from .calls import Call
 from .layers import RULES
 from .layers.general import Conditions, pull_back
-from .rows import Layout
+from .rows import Layout, NotAvailable
 from .saving import Kept
 from .shares import Share
 
@@ -18,10 +18,6 @@ from .shares import Share
 MIXES = "mixes"
 
 Edge: TypeAlias = tuple[Any, int]  # an autograd node, and which of its outputs
-
-
-class NotAvailable(Exception):
-    """An operand's values cannot be had in backward."""
 
 
 class Source(NamedTuple):

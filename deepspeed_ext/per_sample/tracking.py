@@ -15,6 +15,7 @@ _NEED_NO_RULE = frozenset(
     "view view_as t T mT transpose permute unsqueeze squeeze expand expand_as split chunk unbind narrow select "
     "unflatten movedim detach data requires_grad new_zeros new_ones new_empty new_full new_tensor".split()
 )
+_ATTENTION = frozenset(["scaled_dot_product_attention", "matmul", "bmm"])
 _describe = functools.cache(describe)
 
 
@@ -38,6 +39,14 @@ class Tracker(TorchDispatchMode):
                 return call.run()
         if not (marked := self._marked(operands)):
             return call.run()
+        if (documents := marked[0][1].batch.documents) and call.name in _ATTENTION:
+            layouts = [self.layout(each) for each in call.args[:3] if isinstance(each, torch.Tensor)]
+            with without_function_modes(), torch.no_grad():
+                is_apart = documents.attend(call, layouts)
+            if is_apart is not None:
+                mark(result := call.run(), Rows(documents.batch, result.ndim - 2, 1))
+                self.mixing += [] if is_apart else operands
+                return result
         if (rule := axes.FUNCTIONS.get(call.name)) is None:
             with self:
                 return call.run()

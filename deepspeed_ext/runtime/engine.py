@@ -63,7 +63,9 @@ class Engine(DeepSpeedEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
-        for weight in weights_in(kwargs["model"].parameters()):  # from `zero.Init`, or an earlier engine
+        for weight in weights_in(
+            (kwargs["model"] if "model" in kwargs else args[1]).parameters()
+        ):  # from `zero.Init`, or an earlier engine
             weight.remove()
         self._ref = EngineRef(self)
         self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout)
@@ -126,13 +128,14 @@ class Engine(DeepSpeedEngine):
         return probing(self._training_for("engine.probe()"), select, average)
 
     def per_sample(
-        self, select: Select = None, against: GradientReader | None = None
+        self, select: Select = None, against: GradientReader | None = None, documents: bool = False
     ) -> contextlib.AbstractContextManager[Samples]:
         """A block around forward and backward that measures each sample's gradient. Training is unchanged.
 
-        It yields their norms, and their dot products with `against`, which is a probe's `grads`.
+        It yields their norms, and their dot products with `against`, which is a probe's `grads`. With `documents`, a
+        sample is one document of a packed row, which begins where `position_ids` restart.
         """
-        return sampling(self._training_for("engine.per_sample()"), select, against)
+        return sampling(self._training_for("engine.per_sample()"), select, against, lambda inputs: bool(documents))
 
     def join(self) -> contextlib.AbstractContextManager[None]:
         """A block around the training loop, on every rank, in which the ranks may have unequal numbers of batches.
@@ -201,8 +204,10 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def forward(self, training: Training, /, *inputs: Any, **kwargs: Any) -> Any:
-        watch_samples(training)
+        watch = watch_samples(training)
         outputs = super().forward(*inputs, **kwargs)
+        if watch is not None:
+            watch.see(self.module, inputs, kwargs, outputs)
         self._ref.weaken()
         if torch.is_grad_enabled():
             self._ref.weaken_graph(outputs)

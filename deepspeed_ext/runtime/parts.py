@@ -103,7 +103,7 @@ def build_training(
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
     recorder = Recorder(settings.monitor, window, param_index) if settings.monitor and trains else None
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
-        recorder.listeners.append(lambda record: adapter.write_figures(record.figures()))
+        recorder.listeners.append(lambda record: adapter.write_figures(record.step, record.figures()))
     changes = ModelChanges(adapter, stage, window, param_index, given)
     join = Join(adapter, window, accumulation)
     updater = Updater(adapter, window, accumulation, direct, changes, recorder, join, settings.on_nonfinite)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -12,6 +13,8 @@ from ..gradients import phase
 from ..gradients.against import Against
 from ..gradients.param_index import Named, Select
 from ..gradients.probe import ProbeReader, ProbeReceiver
+from ..monitor.batches import is_packed
+from ..monitor.samples import SampleWatch
 from ..per_sample.capture import Capture, Host
 from ..per_sample.results import Findings, Samples
 from ..training.adapter import EngineAdapter
@@ -20,7 +23,11 @@ from .parts import Training
 
 @contextlib.contextmanager
 def sampling(
-    training: Training, select: Select, against: object, after_backward: Callable[[Findings], None] = lambda _: None
+    training: Training,
+    select: Select,
+    against: object,
+    wants_documents: Callable[[dict[str, Any]], bool],
+    after_backward: Callable[[Findings], None] = lambda _: None,
 ) -> Iterator[Samples]:
     adapter, index, receivers = training.adapter, training.param_index, training.receivers
     receiver = training.receiver
@@ -45,6 +52,7 @@ def sampling(
         scale=functools.partial(_backward_scale, adapter) if probe is None else lambda: 1.0,
         is_paused=lambda: receivers[-1] is not receiver,  # a probe inside the block is not part of it
         after_backward=after_backward,
+        wants_documents=wants_documents,
         against=None if wholes is None else wholes.reading,
     )
     with contextlib.ExitStack() as undo:
@@ -54,17 +62,18 @@ def sampling(
         yield Samples(findings, index.many)
 
 
-def watch_samples(training: Training) -> None:
-    """For `monitor.samples`, before a forward pass."""
+def watch_samples(training: Training) -> SampleWatch | None:
+    """For `monitor.samples`, before a forward pass. Returns the watch if that pass is one for it."""
     recorder, monitor = training.recorder, training.settings.monitor
     if recorder is None or recorder.samples is None or monitor is None:
-        return
+        return None
     if not torch.is_grad_enabled() or isinstance(training.receiver, ProbeReceiver) or inside_autograd():
-        return
-    if recorder.is_due(training.adapter.updates() + 1):
-        recorder.samples.open(functools.partial(sampling, training, monitor.select, None))
-    else:
+        return None
+    if not recorder.is_due(training.adapter.updates() + 1):
         recorder.samples.close()
+        return None
+    recorder.samples.open(functools.partial(sampling, training, monitor.select, None, is_packed))
+    return recorder.samples
 
 
 def _choose_against(training: Training, choose: Callable[[], Named], against: object) -> tuple[Named, Against]:

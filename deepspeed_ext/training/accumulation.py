@@ -35,6 +35,7 @@ class Accumulation:
         self._sync = sync or ("backward" if adapter.zero_stage >= 2 else "step")
         self.status = Status.ACCUMULATING
         self.losses: list[torch.Tensor] = []
+        self._loss_count = 0
         self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
         self.before_discard: Callable[[], None] = lambda: None
         self.after_discard: Callable[[], None] = lambda: None
@@ -68,8 +69,15 @@ class Accumulation:
         self._held_back += not may_sync
         if loss is not None:
             self.losses.append(loss.detach().reshape(()))
-        if len(self.losses) == 64:  # all that matters is whether they are finite
+            self._loss_count += 1
+        if len(self.losses) == 64:  # only their sum matters
             self.losses[:] = [sum(each.float() for each in self.losses)]  # type: ignore[list-item]
+
+    def window_loss(self) -> torch.Tensor | None:
+        """This rank's, of which the window is the gradient. None unless `engine.backward` began all its passes."""
+        if not self.losses or self._loss_count != self._window.backwards:
+            return None
+        return torch.stack([loss.float() for loss in self.losses]).sum() / self._adapter.loss_divisor
 
     def note_addition(self) -> None:
         """`grads.add` has added to the window, as a backward pass would have."""
@@ -188,6 +196,7 @@ class Accumulation:
             self.status = Status.ACCUMULATING
         self._held_back = 0
         self.losses.clear()
+        self._loss_count = 0
         self._direct.forget()
         with without_subclass_functions():
             for param in self._param_index.params.values():

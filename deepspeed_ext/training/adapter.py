@@ -157,6 +157,10 @@ class EngineAdapter:
     def samples_per_backward(self) -> int:
         return int(self.engine.train_micro_batch_size_per_gpu() * self.engine.dp_world_size)
 
+    def rates(self) -> list[float | None]:
+        rates = (group.get("lr") for group in getattr(self.basic_optimizer, "param_groups", ()))
+        return [None if rate is None else float(rate) for rate in rates]
+
     def skip_to_boundary(self) -> None:
         steps = self.accumulation_steps()
         self.engine.micro_steps += steps - 1 - self.engine.micro_steps % steps
@@ -285,9 +289,11 @@ class EngineAdapter:
         is_dynamic = engine.fp16_enabled() and engine.dynamic_loss_scale()
         return float(engine._config.float16_config.min_loss_scale) if is_dynamic else None
 
-    def write_figures(self, figures: dict[str, float]) -> None:
+    def write_figures(self, step: int, figures: dict[str, float]) -> None:
         engine = self.engine
-        samples = engine.global_samples + engine.train_batch_size()  # as DeepSpeed counts this update
+        samples = engine.global_samples + engine.train_batch_size() * (
+            step > engine.global_steps
+        )  # it may not have yet
         engine.monitor.write_events([(tag, value, samples) for tag, value in figures.items()])
 
     def _forget_open_calls(self) -> None:

@@ -46,6 +46,12 @@ class Stage(Storage):
     def masters(self) -> Masters:
         return self.find_masters()
 
+    def updated_weights(self, layout: ShardLayout) -> tuple[torch.Tensor, float]:
+        part = self.masters.parts.get(layout.param)
+        if part is None or not (flat := self.masters.flats[part.flat]).numel():  # there are none, or they are on disk
+            return super().updated_weights(layout)
+        return part.of(flat if flat.is_contiguous() else flat.contiguous()), part.layout.group.size / layout.group.size
+
     def is_final(self, param: torch.Tensor) -> bool:
         return param.__dict__.get("ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile
 

@@ -20,7 +20,7 @@ from ..gradients.hooks import check_callable
 from ..gradients.phase import Phase
 from ..gradients.window import Contents, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
-from ..monitor.recorder import Outcome, Recorder
+from ..monitor.recorder import Outcome, Recorder, Update
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
@@ -109,6 +109,8 @@ class Updater:
         try:
             with window.phases.block(Phase.UPDATING), self._changes.holding_frozen(), self.around_update():
                 yield window.is_open
+            if self._recorder is not None:
+                self._recorder.finish()
         finally:
             self._norm = None
             accumulation.end_update()
@@ -145,12 +147,19 @@ class Updater:
         if not result.is_finite:
             self._report_nonfinite(step, result, is_recorded)
         elif is_recorded:
-            self._record(step, result, Outcome.AS_USUAL)
+            self._record(step, result, Outcome.AS_USUAL, is_applied=True)
         return result
 
-    def _record(self, step: int, result: GradNormResult, outcome: Outcome) -> None:
-        if self._recorder is not None:
-            self._recorder.record(step, result, self.nonfinite, outcome, self._adapter.samples_per_backward())
+    def _record(self, step: int, result: GradNormResult, outcome: Outcome, is_applied: bool = False) -> None:
+        """The record of an update that is applied is finished after it."""
+        if self._recorder is None:
+            return
+        adapter, loss = self._adapter, self._accumulation.window_loss()
+        self._recorder.begin(
+            Update(step, result, self.nonfinite, outcome, adapter.samples_per_backward(), loss, adapter.rates())
+        )
+        if not is_applied:
+            self._recorder.finish()
 
     def _record_discarded(self) -> None:
         """What a step hook throws away, such as a spike, is what the user will want to look at."""

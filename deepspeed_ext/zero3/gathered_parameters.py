@@ -74,9 +74,9 @@ def _partition(
     for param in params:
         disk.prepare_to_partition(param, bool(is_written))
         stock([param], *args, **kwargs)
-    for each, whole in kept:
-        each.install(whole)
-        fetcher.pin([each])
+    for needed, whole in kept:
+        needed.install(whole)
+        fetcher.pin([needed])
     fetcher.gatherer.evict(each for param in params if (each := fetcher.gatherer.of.get(param)) and not each.is_whole)
     if is_written:
         fetcher.gatherer.transport.shelf.publish()

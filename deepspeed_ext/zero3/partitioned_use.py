@@ -22,7 +22,8 @@ def _error(names: list[str]) -> UnsupportedError:
     return UnsupportedError(
         f"{listing(names, most=3)} was used outside its module's forward, where ZeRO-3 has it partitioned. "
         'Set "gather_on_use": true in the "deepspeed_ext" config, or compute with deepspeed_ext.full_param(param). To '
-        "change weights without that key, use `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):`."
+        "change weights without that key, as a merge of adapters does, "
+        "use `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):`."
     )
 
 

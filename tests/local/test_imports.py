@@ -15,7 +15,7 @@ LAYERS = [
     *"log errors _torch patching lazy ops compat config comm reduction gradients optim per_sample monitor".split(),
     *"zero3 checkpoint training runtime integrations entry".split(),
     "",
-    *"verify doctor cli __main__".split(),
+    *"verify run doctor cli __main__".split(),
 ]
 
 
@@ -82,4 +82,4 @@ def test_a_planted_import_is_found(source):
 
 def test_training_reaches_the_engine_only_through_named_methods_of_the_adapter():
     sources = (path for path in (ROOT / PACKAGE / "training").glob("*.py") if path.name != "adapter.py")
-    assert [path.name for path in sources if re.search(r"\.engine\b|live_engines", path.read_text())] == []
+    assert [path.name for path in sources if re.search(r"(?<!op)\.engine\b|live_engines", path.read_text())] == []

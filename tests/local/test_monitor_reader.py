@@ -9,6 +9,7 @@ import pytest
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.monitor import history
+from deepspeed_ext.monitor.compare import write_comparison
 from deepspeed_ext.monitor.history import read_history
 from deepspeed_ext.monitor.plot import draw
 from deepspeed_ext.monitor.records import Record
@@ -157,7 +158,15 @@ def nonsense(rng):
     for step in range(1, rng.randint(2, 14)):
         norm = rng.choice([1.0, 1.0, 0.0, 1e-30, 1e30, NAN])
         names = rng.sample(ODD_NAMES, rng.randint(1, 3))
-        text = line(step, rng.choice("aab"), rng.choice([0, 0, 3]), 1, names, norm, skipped=rng.random() < 0.1)
+        sample = {"rank": 0, "micro_step": 0, "row": 1, "norm": 2.0, "loss": 3.0, "tokens": [4, 5], "worst": 1}
+        more = {
+            "skipped": rng.random() < 0.1,
+            "loss": norm,
+            "lr": [0.1],
+            "median_sample_loss": 1.0,
+            "samples": [sample],
+        }
+        text = line(step, rng.choice("aab"), rng.choice([0, 0, 3]), 1, names, norm, **more)
         lines.append(json.dumps(spoil(rng, json.loads(text))) + "\n" if rng.random() < 0.5 else text)
     data = bytearray("".join(lines).encode())
     for _ in range(rng.choice([0, 0, 1, 5])):
@@ -179,6 +188,7 @@ def test_nonsense_gives_a_report_or_a_message(draws, plots, read, tmp_path):
         else:
             reports += 1
             assert all((run.steps[1:] > run.steps[:-1]).all() for run in found.runs), seed
+            assert write_comparison(found.runs[0], found.runs[-1]).replace("\n", "").isprintable(), seed
             assert seed >= plots or draw(found, tmp_path / "out.png")
         assert text.replace("\n", "").isprintable(), seed
     assert reports > draws * 0.8
@@ -190,6 +200,42 @@ def test_samples_are_shown_where_only_they_spike_and_checked_like_all_else(read)
 
     lines = [line(step, samples=samples(50.0 if step == 4 else 2.0)) for step in range(1, 10)]
     report = write_report(read([*lines, line(10, samples=[3]), line(11, samples=samples("large"))]))
-    assert "Spikes: none" in report and 'damaged: 2 (line 10: "samples" is not' in report
-    assert "step 4  rank 1, micro-step 2, row 3: norm 50, 25 times the usual largest; rank 0, micro-step 0" in report
+    assert "the largest sample's norm  50 at step 4" in report and 'damaged: 2 (line 10: "samples" is not' in report
+    assert "step 4  rank 1, micro-step 2, row 3: norm 50\n" in report
     assert "Samples" not in write_report(read([line(1)]))
+
+
+@pytest.mark.parametrize(("spread", "factor", "is_spike"), [(0.05, 3, True), (0.6, 3, False), (0.6, 300, True)])
+def test_a_spike_is_measured_against_the_runs_own_spread(spread, factor, is_spike, read):
+    rng = random.Random(0)
+    lines = [line(step, norm=factor if step == 70 else rng.lognormvariate(0, spread)) for step in range(1, 200)]
+    report = write_report(read(lines))
+    assert ("Spikes: 1\n" in report and "at step 70" in report) if is_spike else "Spikes: none" in report
+
+
+def test_the_most_unusual_samples_are_listed_with_no_spike_and_quoted_safely(read):
+    def record(step):
+        sample = {"rank": 0, "micro_step": 0, "row": step, "norm": 1.0, "loss": 6.0 if step == 7 else 3 + step / 100}
+        sample |= {"tokens": [0, 1, 2], "worst": 1}
+        return line(step, samples=[sample], samples_by_loss=[sample], median_sample_loss=3.0)
+
+    report = write_report(read(map(record, range(1, 30))), lambda ids: "".join(['a"', "\x1b", "\nb"][i] for i in ids))
+    assert "Spikes: none" in report and report.count("micro-step") == 10
+    expected = "samples:\n  step 7, rank 0, micro-step 0, row 7: loss 6 (2.0 times the median), norm 1\n"
+    assert expected + r'      "a\">>\x1b<<\nb"' in report
+
+
+def test_compare_names_the_first_step_and_the_parameters_that_differ(read):
+    def run(dtype="float32", steps=range(1, 9), names="wv", **changes):
+        lines = (json.loads(line(step, names=names, dtype=dtype, loss=2.0, lr=[0.1])) for step in steps)
+        return read(json.dumps(each | changes.get(f"step{each['step']}", {})) + "\n" for each in lines).runs[0]
+
+    rounded, changed = {"norm": {"w": 1.00001, "v": 1.0}}, {"norm": {"w": 1.0, "v": 1.02}, "lr": [0.1]}
+    assert "The runs agree" in write_comparison(run(), run(step2=rounded))
+    told = write_comparison(run(), run(step2=rounded, step5=changed, step7={"loss": 9.0}))
+    assert "part at step 5" in told and "  v  1 against 1.02" in told and "1 of 2" in told and "was 1e-05" in told
+    assert "The runs agree" in write_comparison(run("bfloat16"), run(step5=changed))
+    assert "the rate of group 0  0.1 against 0.2" in write_comparison(run(), run(step3={"lr": [0.2]}))
+    assert "part at step 4" in write_comparison(run(), run(step4={"global_norm": None}))
+    told = write_comparison(run(), run(steps=range(20, 22), names="wu"))
+    assert "no step in common" in told and "only in the second run: u" in told

@@ -35,14 +35,16 @@ def fallbacks(monkeypatch):
 
 
 @contextlib.contextmanager
-def per_sample(model, select=None, against=None, scale=1.0):
+def per_sample(model, select=None, against=None, scale=1.0, documents=False):
     index = ParamIndex(model, torch.Tensor.size)
     selected = index.many(select)
     frozen = {id(param) for param in model.parameters() if not param.requires_grad}
     findings = Findings(model, selected, frozen, against, torch.device("cpu"))
     shapes = {name: param.shape for name, param in selected.items() if param.requires_grad}
     reading = against and (lambda: contextlib.nullcontext(against.get))
-    with Capture(findings, shapes, Host(lambda: scale, against=reading)).active():
+    with Capture(
+        findings, shapes, Host(lambda: scale, against=reading, wants_documents=lambda inputs: documents)
+    ).active():
         yield Samples(findings, index.many)
 
 

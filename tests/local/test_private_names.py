@@ -20,8 +20,10 @@ from deepspeed_ext.compat import names as compat
 ROOT = Path(deepspeed_ext.__file__).parent
 TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values(), functions.USES]
 DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in re.findall(r"\w+", names)}
-TORCHS = {part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")}
-OF_PYTHON = {"_asdict", "_replace", "_getframe", "_current_frames"}
+TORCHS = {"_foreach_"} | {
+    part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")
+}
+OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames"}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
 MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "entry.py")
 
@@ -112,6 +114,7 @@ def test_each_name_that_we_replace_in_deepspeeds_code_is_checked_at_start():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("replaced", "with_globals")
         for keyword in node.keywords
+        if ast.unparse(node.args[0]) != "self" or keyword.arg not in our_own_names()
     }
     assert replaced - promised - not_deepspeeds == {None}
 

@@ -108,7 +108,7 @@ def test_deepspeeds_options(stage, zero, extra):
     assert_ours_ran(ours)
 
 
-@pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(2, offload=True), Setup(3, "bf16", offload=True)], ids=str)
+@pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(2, offload=True), Setup(3, "fp16", offload=True)], ids=str)
 @pytest.mark.ranks(2)
 def test_optimizer_and_scheduler_from_the_config(setup):
     blocks = {

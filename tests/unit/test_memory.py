@@ -82,6 +82,8 @@ def test_items_and_full_hooks_need_at_most_a_bucket(stage):
     without = peak_bytes(backward)
     engine.zero_grad()
     engine.register_grad_hook(lambda name, grad: None, "full")
+    backward()  # its buckets differ, and the reducer keeps their buffers
+    engine.zero_grad()
     assert peak_bytes(backward) - without <= 4 * bucket
 
 

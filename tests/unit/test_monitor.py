@@ -14,6 +14,8 @@ from harness import (
     Traffic,
     assert_identical,
     batch,
+    from_all_ranks,
+    master_weights,
     native_collectives,
     rank,
     train,
@@ -182,3 +184,42 @@ def test_the_loss_scale_does_not_enter_the_noise_scale(shared_path):
         train(monitored(Setup(2, precision, gas=4), path := shared_path / precision), 3)
         scales.append(records_in(path)[-1]["noise_scale"])
     assert scales[0] == pytest.approx(scales[1], rel=0.05) and torch.tensor(scales, device=DEVICE).gt(0).all()
+
+
+@pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(0, "bf16"), Setup(2, "bf16")], ids=str)
+@pytest.mark.parametrize("layout", ["flat", "whole"])
+@pytest.mark.pairwise
+def test_the_loss_the_rates_and_the_size_of_the_update(setup, layout, shared_path):
+    setup, path = setup.but(gas=2, clip=0.3), shared_path / "grads.jsonl"
+    engine = train(setup.engine(ext={"monitor": {"path": str(path)}, "optimizer_layout": layout}), 1)
+    before, visible, losses = master_weights(engine), weights(engine), []
+    for number in range(2):
+        engine.backward(loss := engine(batch(number)))
+        losses += from_all_ranks(loss.item())
+        engine.step()
+    after, record = master_weights(engine), records_in(path)[1]
+    assert record["loss"] == pytest.approx(statistics.mean(losses), rel=1e-5) and record["lr"] == [0.1]
+    ratios = {name: ((after[name] - before[name]).norm() / visible[name].norm()).item() for name in record["norm"]}
+    assert record["update_to_weight"] == pytest.approx(ratios, rel=1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_the_update_of_a_large_weight_is_sampled(shared_path):
+    path = shared_path / "grads.jsonl"
+    engine = Setup(3).engine(lambda: nn.Linear(512, 256, bias=False), ext={"monitor": {"path": str(path)}})
+    before = weights(engine)["weight"]
+    engine(batch(0).randn(64, 512)).square().mean().backward()
+    engine.step()
+    (record,), change = records_in(path), weights(engine)["weight"] - before
+    assert record["update_to_weight"]["weight"] == pytest.approx((change.norm() / before.norm()).item(), rel=0.03)
+    assert record["loss"] is None
+
+
+@pytest.mark.ranks(2)
+def test_one_spike_does_not_lift_the_noise_scale(shared_path):
+    engine = Setup(1).engine(KnownNoise, ext={"monitor": {"path": str(path := shared_path / "grads.jsonl")}})
+    for number in range(40):
+        engine.backward(engine(batch(number)) * (30 if (number, rank()) == (30, 1) else 1))
+        engine.step()
+    scales = [record["noise_scale"] for record in records_in(path)]
+    assert max(scales[30:]) < 1.25 * scales[29]

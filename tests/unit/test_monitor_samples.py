@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Batch, Setup, assert_identical, batch, rank, seeded, weights, world_size
+from harness import DEVICE, Batch, Setup, assert_identical, batch, rank, seeded, weights, world_size
+from language_models import llama, tokenizer, tokens
 from torch import nn
 
+from deepspeed_ext.cli import main
 from deepspeed_ext.errors import ConfigError
 from deepspeed_ext.monitor.history import read_history
 from deepspeed_ext.monitor.report import write_report
@@ -90,7 +92,7 @@ def test_the_report_finds_a_corrupt_sample_and_the_source_of_nan(shared_path):
 
 
 @pytest.mark.ranks(2)
-def test_a_model_that_mixes_samples_gets_a_warning_and_select_mends_it(shared_path):
+def test_weights_with_no_per_sample_gradient_are_left_out_with_a_warning(shared_path):
     def mixing():
         return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
 
@@ -98,10 +100,10 @@ def test_a_model_that_mixes_samples_gets_a_warning_and_select_mends_it(shared_pa
         engine.backward(loss_of(engine, batch(0).randn(3, 4)))
         engine.step()
 
-    with pytest.warns(UserWarning, match="names no samples.*BatchNorm1d '1'"):
+    with pytest.warns(UserWarning, match=r"leaves 0\.weight, 0\.bias.* out of.*BatchNorm1d '1'"):
         step(monitored(Setup(1), shared_path / "grads.jsonl", mixing))
     step(engine := monitored(Setup(1), shared_path / "grads.jsonl", mixing, select="2.*"))
-    assert [len(record.get("samples", ())) for record in records_in(shared_path / "grads.jsonl")] == [0, 4]
+    assert [len(record.get("samples", ())) for record in records_in(shared_path / "grads.jsonl")] == [4, 4]
     engine(batch(0).randn(3, 4))
     engine.destroy()
     assert not torch.overrides._get_current_function_mode_stack()
@@ -112,3 +114,47 @@ def test_a_model_that_mixes_samples_gets_a_warning_and_select_mends_it(shared_pa
 def test_a_wrong_count_is_named(value):
     with pytest.raises(ConfigError, match=r"monitor\.samples"):
         monitored(Setup(0), "unused.jsonl", samples=value)
+
+
+@pytest.mark.ranks(2)
+def test_a_loss_that_bypasses_the_engine_gets_a_warning(shared_path):
+    engine = monitored(Setup(1), shared_path / "grads.jsonl")
+    with pytest.warns(UserWarning, match="names no samples.*bypasses the engine"):
+        engine.backward(loss_of(engine.module, batch(0).randn(3, 4)))
+        engine.step()
+
+
+def padded(data):
+    ids, mask = tokens(data), torch.tensor([[1] * 6, [1] * 4 + [0] * 2], device=DEVICE)
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    return inputs, {(0, None): ids[0], (1, None): ids[1, :4]}
+
+
+def packed(data):
+    ids, positions = tokens(data), torch.tensor([[0, 1, 0, 1, 2, 3], [0, 1, 2, 0, 1, 2]], device=DEVICE)
+    inputs = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+    return inputs, {(0, 0): ids[0, :2], (0, 1): ids[0, 2:], (1, 0): ids[1, :3], (1, 1): ids[1, 3:]}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("inputs_of", [padded, packed])
+def test_samples_have_their_losses_and_tokens_and_the_report_quotes_them(inputs_of, shared_path, capsys):
+    path, model = shared_path / "grads.jsonl", seeded(llama).to(DEVICE)
+    engine = monitored(Setup(3), path, llama, sample_tokens=3, samples=8)
+    engine.backward(engine(**inputs_of(batch(0))[0]).loss)
+    engine.step()
+    (record,) = records_in(path)
+    assert len(record["samples_by_loss"]) == len(record["samples"]) == 2 * len(inputs_of(batch(0))[1])
+    for entry in record["samples_by_loss"]:
+        inputs, samples = inputs_of(Batch((0, entry["rank"])))
+        ids, labelled = samples[entry["row"], entry.get("document")], (inputs["labels"][:, 1:] >= 0).sum()
+        losses = nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        grads = torch.autograd.grad(losses.sum() / labelled, list(model.parameters()))
+        assert entry["loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
+        assert entry["norm"] == pytest.approx(torch.nn.utils.get_total_norm(grads).item(), rel=1e-4)
+        assert entry["tokens"][entry["worst"]] == ids[1 + losses.argmax()] and len(entry["tokens"]) == min(len(ids), 3)
+    assert sorted(record["samples_by_loss"], key=lambda each: -each["loss"]) == record["samples_by_loss"]
+    tokenizer().save_pretrained(folder := shared_path / f"tokenizer{rank()}")
+    assert main(["report", str(path), "--tokenizer", str(folder)]) == 0
+    words = tokenizer().convert_ids_to_tokens(entry["tokens"])
+    assert f"{words[entry['worst']]}<<" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """torch's own samples for its operators, with a partitioned weight or a sharded gradient as the first operand."""
 
 import collections
+import functools
 import warnings
 
 import pytest
@@ -16,7 +17,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.ranks(2), pytest.mark.skipif(DEVICE.
 NOT_COMPARABLE = ("empty", "new_empty", "resize", "as_strided")
 
 
+@functools.cache
 def samples():
+    return list(first_samples())
+
+
+def first_samples():
     from torch.testing._internal.common_methods_invocations import op_db
 
     for info in op_db:
@@ -28,9 +34,14 @@ def samples():
                 yield info, sample
 
 
-class OnePerShape(nn.ParameterDict):
+class OnePerShape(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        for shape in shapes:
+            self.register_parameter(str(tuple(shape)), nn.Parameter(torch.zeros(shape)))
+
     def forward(self):
-        return sum(param.sum() for param in self.values())
+        return sum(param.sum() for param in self.parameters())
 
 
 def outcome(function, first, sample):
@@ -46,13 +57,12 @@ def outcome(function, first, sample):
 @pytest.mark.parametrize("operand", ["weight", "gradient"])
 def test_every_operator_is_right_or_refused(operand):
     warnings.simplefilter("ignore")
-    cases, counts, wrong = list(samples()), collections.Counter(), []
-    shapes = {str(sample.input.shape): sample.input.shape for _, sample in cases}
-    model = OnePerShape({key.replace(".", ""): torch.zeros(shape) for key, shape in shapes.items()})
+    cases, counts, wrong = samples(), collections.Counter(), []
+    model = OnePerShape(dict.fromkeys(sample.input.shape for _, sample in cases))
     engine = Setup(3, persist_below=0).engine(lambda: model, ext={"gather_on_use": True})
     engine.backward(engine())
     for info, sample in cases:
-        param = model[str(sample.input.shape).replace(".", "")]
+        param = getattr(model, str(tuple(sample.input.shape)))
         for function in filter(None, [info.op, info.inplace_variant]):
             lazy = param.grad if operand == "gradient" else param if function is info.op else param.data
             lazy.data.copy_(sample.input)

@@ -1,0 +1,1 @@
+"""`deepspeed-ext run`: our engine in every Python process that a command starts."""

@@ -1,0 +1,101 @@
+"""`deepspeed-ext run`, around programs that know nothing of us."""
+
+import json
+import signal
+import sys
+
+import pytest
+from launching import deepspeed_launcher, free_port, output_of, run, started
+
+from deepspeed_ext.cli import main
+
+RUN = ["deepspeed-ext", "run"]
+STACK = """
+import sys, torch
+from deepspeed import initialize
+model = torch.nn.Linear(5, 3)
+config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+config["deepspeed_ext"] = {"monitor": {"every": 9}}
+engine, *_ = initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+for step in range(4):
+    engine.backward(engine(torch.ones(1, 5)).sum())
+    engine.step()
+print("the user's own has run:", sys.customized)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "accelerate"])
+def test_the_engine_its_keys_and_hooks_reach_every_rank(launcher, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "sitecustomize.py").write_text("import sys; sys.customized = True")
+    (tmp_path / "own" / "stack.py").write_text(STACK)
+    (tmp_path / "hooks.py").write_text(
+        "def show(engine): print(f'hook {engine.global_rank} {engine.grads.global_norm():.3f}')"
+    )
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = {
+        "torchrun": ["torchrun", "--nproc-per-node=2", *address],
+        "deepspeed": deepspeed_launcher(),
+        "accelerate": [
+            "accelerate",
+            "launch",
+            "--multi_gpu",
+            "--num_processes=2",
+            f"--main_process_port={free_port()}",
+        ],
+    }[launcher]
+    options = ["--set", "monitor.every=2", "--set", "monitor.path=my grads.jsonl", "--step-hook", "hooks:show"]
+    output = run([*RUN, *options, "--", *command, "own/stack.py"], cwd=tmp_path, PYTHONPATH=str(tmp_path / "own"))
+    assert output.count("the engine is on, at ZeRO stage 2") == 1 and "no engine was built" not in output
+    assert output.count("hook 0 4.243") == output.count("hook 1 4.243") == 4 and output.count("has run: True") == 2
+    assert [json.loads(line)["step"] for line in (tmp_path / "my grads.jsonl").read_text().splitlines()] == [2, 4]
+
+
+@pytest.mark.slow
+def test_a_program_that_imports_us_first_and_a_module_under_dash_m(tmp_path):
+    check = "import deepspeed; assert deepspeed.initialize is deepspeed_ext.initialize"
+    run([*RUN, "--", sys.executable, "-c", f"import deepspeed_ext; deepspeed_ext.full_param; {check}"])
+    (tmp_path / "tool.py").write_text(f"import sys, deepspeed_ext; {check}; print(__name__, sys.argv[1:])")
+    assert "__main__ ['-x']" in run([sys.executable, "-m", "deepspeed_ext", "tool", "-x"], cwd=tmp_path)
+
+
+def test_deepspeeds_launcher_passes_our_variables_on_to_other_nodes():
+    from deepspeed.launcher.runner import EXPORT_ENVS
+
+    from deepspeed_ext.config.orders import VARIABLE, Orders
+
+    assert VARIABLE.startswith(tuple(EXPORT_ENVS)) and "PYTHONPATH".startswith(tuple(EXPORT_ENVS))
+    assert all(Orders({"a": "b; 'c'" * size}, [], "/a b", "").encoded().isalnum() for size in range(6))
+
+
+def test_other_processes_load_nothing_and_the_status_is_passed_on():
+    program = "import sys; sys.exit(3 + any(name.startswith(('deepspeed', 'torch')) for name in sys.modules))"
+    with started([*RUN, "--", sys.executable, "-c", program]) as process:
+        assert "no engine was built" in output_of(process, succeeds=False) and process.returncode == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_signals_are_passed_on(number):
+    program = (
+        f"import signal, sys; signal.signal({number:d}, lambda *_: sys.exit(7)); print(flush=True); signal.pause()"
+    )
+    with started([*RUN, "--", sys.executable, "-c", program]) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait() == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--set", "monitor.evry=1", "--", "true"], 1, "Did you mean 'every'"),
+        (["--set", "sync=never", "--", "true"], 1, '"deepspeed_ext.sync" must be'),
+        (["--set", "monitor", "--", "true"], 1, "KEY=VALUE"),
+        (["--step-hook", "hooks", "--", "true"], 1, "MODULE:FUNCTION"),
+        (["--", "no-such-command"], 127, "cannot start 'no-such-command'"),
+        (["--", "sh", "-c", "kill -9 $$"], 137, "no engine"),
+    ],
+)
+def test_mistakes_are_named(arguments, status, message, capsys):
+    assert main(["run", *arguments]) == status and message in capsys.readouterr().err
