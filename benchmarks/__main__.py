@@ -34,14 +34,15 @@ NAMES = [
     "per_sample",
     "checkpoints",
     "timeline",
+    "bad_data",
     "latency",
 ]
-DEFAULT_NAMES = NAMES[:-1]  # the last needs root
+DEFAULT_NAMES = NAMES[:-2]  # of the others, one downloads a model and one needs root
 
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
-    if name in ("kernels", "host_time", "checkpoints", "timeline", "latency"):
+    if name in ("kernels", "host_time", "checkpoints", "timeline", "bad_data", "latency"):
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
@@ -67,7 +68,7 @@ def run(name: str, ranks: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last by default"
+        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last two by default"
     )
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, or 2 on the CPU")

@@ -38,13 +38,13 @@ class SeenBatch:
             self.has_documents = len(self.spans) > rows
             self.spans = self.spans if self.has_documents else [Span(row, 0, length) for row in range(rows)]
 
-    def losses(self) -> list[float | None]:
-        """Each sample's mean over its labelled tokens."""
+    def losses(self) -> list[dict[str, float]]:
+        """Each sample's mean over its labelled tokens, and their number."""
         if self._losses is None:
-            return [None] * len(self.spans)
+            return [{} for _ in self.spans]
         self._losses = self._losses.cpu()
-        own = (self._losses_in(span) for span in self.spans)
-        return [labelled.mean().item() if len(labelled := each[each != -math.inf]) else None for each in own]
+        labelled = (losses[losses != -math.inf] for losses in map(self._losses_in, self.spans))
+        return [{"loss": each.mean().item(), "labelled": len(each)} if len(each) else {} for each in labelled]
 
     def quote(self, number: int, most: int) -> dict[str, Any]:
         """Up to `most` of a sample's tokens, around the one with the largest loss."""

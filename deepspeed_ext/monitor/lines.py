@@ -34,6 +34,7 @@ class Sample(NamedTuple):
     document: int | None = None
     tokens: tuple[int, ...] = ()
     worst: int | None = None  # the place among `tokens` of the one with the largest loss
+    labelled: int = 1  # the tokens that `loss` is the mean of
 
 
 @dataclass
@@ -166,6 +167,7 @@ def _sample(entry: dict[str, Any]) -> Sample:
         document,
         tuple(tokens),
         worst,
+        _count(entry, "labelled", default=1),
     )
 
 

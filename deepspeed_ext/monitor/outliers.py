@@ -88,6 +88,7 @@ def rank_samples(run: Run) -> list[Unusual]:
     logs = numpy.log(numpy.where(ratios > 0, ratios, numpy.nan))
     if numpy.isnan(logs).all():  # older records have no medians
         logs = numpy.log(numpy.where(figures > 0, figures, numpy.nan))
+    logs[:, 1] *= numpy.sqrt([sample.labelled for _, sample in places])  # a mean of few tokens strays further by chance
     scores = (logs - _middle(logs)) / numpy.fmax(_spread(logs), _LEAST_SPREAD)
     totals = numpy.where(
         is_spoiled, numpy.inf, numpy.linalg.norm(numpy.nan_to_num(scores, posinf=0).clip(min=0), axis=1)

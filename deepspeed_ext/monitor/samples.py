@@ -81,17 +81,15 @@ class SampleWatch:
             if batch is not None and (not batch.spans or (norms is not None and len(norms) != len(batch.spans))):
                 batch = None
             rows = [span.row for span in batch.spans] if batch else range(0 if norms is None else len(norms))
-            figures = {"norm": [] if norms is None else norms.tolist(), "loss": batch.losses() if batch else []}
-            for number, row in enumerate(rows):
-                entry = {"rank": torch.distributed.get_rank(), "micro_step": micro_step, "row": first_row + row}
+            figures = batch.losses() if batch else [{} for _ in rows]
+            for known, norm in zip(figures, [] if norms is None else norms.tolist(), strict=False):
+                known["norm"] = norm
+            for number, (row, known) in enumerate(zip(rows, figures, strict=True)):
+                entry: Entry = {"rank": torch.distributed.get_rank(), "micro_step": micro_step, "row": first_row + row}
                 entry |= {"document": number - rows.index(row)} if batch and batch.has_documents else {}
-                known = {
-                    name: values[number] for name, values in figures.items() if values and values[number] is not None
-                }
-                entry |= {name: value if math.isfinite(value) else None for name, value in known.items()}  # type: ignore[misc]
-                entries.append(
-                    (entry, functools.partial(batch.quote, number, self._tokens) if batch and self._tokens else dict)
-                )
+                entry |= {name: value if math.isfinite(value) else None for name, value in known.items()}
+                quote = functools.partial(batch.quote, number, self._tokens) if batch and self._tokens else dict
+                entries.append((entry, quote))
             first_row += rows[-1] + 1 if rows else 0
         return entries
 

@@ -1,5 +1,7 @@
 #include "order.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -130,6 +132,10 @@ bool overlap(const std::vector<Use>& these, const std::vector<Use>& those) {
 // Fills in the collectives that are `due`, after those before them on their streams or with the same results.
 template <typename Due>
 void fill_in(Due due) {
+  {
+    Lock lock(state.mutex);  // a thread that needs none of them goes on while another waits for the peers
+    if (std::none_of(state.postponed.begin(), state.postponed.end(), due)) return;
+  }
   Lock filling(state.filling);
   std::map<StreamId, uint32_t> last;
   std::vector<Use> results;
@@ -140,12 +146,15 @@ void fill_in(Due due) {
   }
   for (auto item = state.postponed.begin(); !last.empty() && item != state.postponed.end();) {
     const auto limit = last.find(item->step.stream);
-    if (limit == last.end() || item->step.tick > limit->second) {
+    if (limit == last.end() || item->step.tick > limit->second || !item->fill) {
       ++item;
       continue;
     }
-    const std::function<void()> fill = std::move(item->fill);
-    item = state.postponed.erase(item);
+    const std::function<void()> fill = std::exchange(item->fill, nullptr);
+    const auto erase = c10::make_scope_exit([&] {
+      Lock lock(state.mutex);
+      item = state.postponed.erase(item);
+    });
     fill();
   }
 }
@@ -240,7 +249,7 @@ void extend(const Step& step, const std::vector<Use>& uses) {
 }
 
 void postpone(const Step& step, std::vector<Use> results, std::function<void()> fill) {
-  Lock filling(state.filling);
+  Lock filling(state.filling), lock(state.mutex);
   state.postponed.push_back({step, std::move(results), std::move(fill)});
 }
 
