@@ -8,6 +8,7 @@ WHEELS_PYTHON ?= 3.12
 CUDA_TORCH ?= 2.11.0
 # With the pinned one, these are `TESTED` in deepspeed_ext/compat/names.py. The last is the newest that we accept today.
 DEEPSPEED ?= 0.19.6 0.19.9 0.20.3 newest
+STACKS := llamafactory swift axolotl openrlhf
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 
@@ -22,14 +23,16 @@ ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential read
 ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
 unit = scripts/launch $(1) --module pytest -q
 
-# The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's.
+# The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's. They also
+# start Python hundreds of times, which needs its bytecode kept.
 BUILT := $(CURDIR)/out/built/$(notdir $(VENV))
-TESTS := test test-slow test-simulated test-deepspeed fuzz soak
+TESTS := test test-slow test-simulated test-deepspeed test-stacks fuzz soak
 $(TESTS): export CXX = $(CURDIR)/scripts/quick-g++
 $(TESTS): export HEADER_CACHE = $(BUILT)/headers
+$(TESTS): export PYTHONDONTWRITEBYTECODE =
 $(TESTS): export TORCH_EXTENSIONS_DIR = $(BUILT)
 
-.PHONY: demo test test-slow test-simulated test-all test-deepspeed test-versions
+.PHONY: demo test test-slow test-simulated test-all test-deepspeed test-versions test-stacks
 .PHONY: lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
@@ -69,6 +72,10 @@ test-deepspeed: $(READY) $(DEEPSPEED:%=out/deepspeed-%/ready)
 # The quick suite at both ends of the ranges in pyproject.toml.
 test-versions: .venv-oldest/ready .venv-newest/ready
 	for venv in $(^D); do $(MAKE) test VENV=$$venv || exit; done
+
+# Four fine-tuning stacks, each in an environment of its own. It downloads a tokenizer.
+test-stacks: $(READY) out/deepspeed-0.19.6/ready $(STACKS:%=out/stacks/%/ready)
+	python -m pytest -q tests/stacks
 
 lint: $(READY)
 	ruff check . $(PYTHON_SCRIPTS)
@@ -114,6 +121,10 @@ link-cuda: .venv-cuda-$(CUDA_TORCH)/ready
 
 .venv-newest/ready: pyproject.toml
 	scripts/unpinned-venv $(NEWEST_PYTHON) $(@D) torch deepspeed
+
+out/stacks/%/ready: tests/stacks/%.txt | $(READY)
+	scripts/stack-venv $* $(@D)
+	touch $@
 
 out/deepspeed-%/ready: | $(READY)
 	pip install --quiet --no-deps --no-build-isolation --no-compile --upgrade --target $(@D) deepspeed==$*

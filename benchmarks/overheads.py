@@ -33,7 +33,7 @@ def spy_on(owner, name: str) -> list[float]:
 def overheads(kind: str, folder: str) -> dict[str, dict[str, float]]:
     trainer = Trainer("ours 3", kind, monitor={"every": 1, "path": f"{folder}/{kind}.jsonl"})
     training = trainer.engine._training
-    records = spy_on(training.recorder, "record")
+    begun, finished = (spy_on(training.recorder, name) for name in ("begin", "finish"))
     for _ in range(3):  # the schedule settles
         trainer.step()
     rank_sync = training.comm.rank_sync
@@ -43,6 +43,7 @@ def overheads(kind: str, folder: str) -> dict[str, dict[str, float]]:
     step_ms, rounds = rows["step"]["median_ms"], rows["step"]["samples"] + 1
     count, in_step_ms = round(len(exchanges) / rounds), 1e3 * sum(exchanges) / rounds
 
+    records = [sum(halves) for halves in zip(begun, finished, strict=True)]
     trainer.engine.backward(trainer.loss())
     stores = list(training.stage.stores.values())
     parts = {

@@ -48,7 +48,6 @@ def corrupt_one_sample(tokens: torch.Tensor, step: int) -> None:
 
 
 def show_gradients(engine) -> None:
-    """Every rank makes the calls; one prints."""
     stats = engine.grads.stats()
     say(f"\n{'parameter':50}{'norm':>10}{'largest':>10}{'zeros':>8}")
     for name, row in list(stats.items())[:30]:

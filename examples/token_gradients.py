@@ -7,7 +7,6 @@ It ends by comparing both with plain PyTorch.
 
 import argparse
 
-import deepspeed
 import torch
 import transformers
 from accelerate import Accelerator, DeepSpeedPlugin
@@ -21,9 +20,8 @@ V_PROJ = "model.layers.1.self_attn.v_proj.weight"
 def token_gradient(model, tokens, backward):
     """Written as for any model; only the `with engine.probe()` around its call is new."""
     embeddings = model.get_input_embeddings()
-    with deepspeed.zero.GatheredParameters(embeddings.weight):
-        one_hot = torch.nn.functional.one_hot(tokens, len(embeddings.weight)).to(embeddings.weight.dtype)
-        inputs_embeds = one_hot.requires_grad_() @ embeddings.weight
+    one_hot = torch.nn.functional.one_hot(tokens, len(embeddings.weight)).to(embeddings.weight.dtype)
+    inputs_embeds = one_hot.requires_grad_() @ embeddings.weight
     backward(model(inputs_embeds=inputs_embeds, labels=tokens, use_cache=False).loss)
     return one_hot.grad
 
@@ -55,6 +53,7 @@ def main():
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": options.precision == "bf16"},
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 100},
+        "deepspeed_ext": {"gather_on_use": True},
     }
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
     model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
@@ -69,7 +68,7 @@ def main():
     for_weight = probe.grads.full(V_PROJ)
 
     for name, param in plain.to(accelerator.device).eval().named_parameters():
-        param.data = deepspeed_ext.full_param(engine.module.get_parameter(name)).detach().to(dtype)
+        param.data = engine.module.get_parameter(name).detach().to(dtype, copy=True)
     expected = token_gradient(plain, tokens, torch.Tensor.backward), plain.get_parameter(V_PROJ).grad
     for name, ours, reference in zip(("one_hot", V_PROJ), (for_tokens, for_weight), expected, strict=True):
         difference = (ours.float() - reference.float()).norm() / reference.float().norm()

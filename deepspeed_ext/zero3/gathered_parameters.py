@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._torch import inside_autograd, references_to
 from ..comm.ops import Kind, Op
 from ..comm.rank_sync import RankSync
@@ -68,6 +70,8 @@ def _partition(
     is_in_charge = getattr(first.param, ZERO_PARAM, None) is first  # of several engines on one model
     if is_written and is_in_charge and not fetcher.calls and not inside_autograd():
         rank_sync.check(Op(Kind.WRITE))  # or a rank that is still reading alone would get old and new shards
+    if is_written and any(param.ds_tensor.is_cpu and not param.is_cpu for param in params):
+        torch.accelerator.current_stream().synchronize()  # an upload may still be reading what the host will write
     # A graph from inside the block has saved these as plain parameters, and would find only their placeholders.
     saved = [each for each in weights_in(params) if is_gathered_by_user(each.param) and each.is_active]
     kept = [(fetcher.gatherer.of[w.param], w.param.data) for w in saved if references_to(w.param) > w.references]

@@ -233,7 +233,7 @@ def test_saving_an_adapter_gathers_only_that_and_merging_is_right(shared_path):
         engine.module.save_pretrained(shared_path)
     assert traffic.elements <= 2 * sum(param.numel() for param in plain.parameters() if param.requires_grad)
     dist.barrier()
-    assert_identical(peft.load_peft_weights(shared_path, str(DEVICE)), peft.get_peft_model_state_dict(plain))
+    assert_identical(peft.load_peft_weights(shared_path, "cpu"), peft.get_peft_model_state_dict(seeded(with_adapter)))
     merged, expected = engine.module.merge_and_unload(), plain.merge_and_unload()
     assert_close({name: value.clone() for name, value in merged.state_dict().items()}, expected.state_dict())
     torch.testing.assert_close(merged(tokens(batch(0))).logits, expected(tokens(batch(0))).logits)
