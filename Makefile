@@ -21,6 +21,7 @@ PYTHON_SCRIPTS := scripts/gpu-check scripts/launch scripts/link-cuda
 ONE_PROCESS := tests/local tests/kernels tests/standalone
 ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
 ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
+IN_BRIEF_ON_DEVICE := $(patsubst %,tests/unit/test_%.py,own_ways reading_alone weights_on_use grads_on_use)
 unit = scripts/launch $(1) --module pytest -q
 
 # The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's. They also
@@ -56,7 +57,8 @@ test-slow: $(READY)
 test-simulated: $(READY)
 	$(call unit,1) -p simulated $(ON_DEVICE)
 	$(call unit,2) -p simulated $(ON_DEVICE)
-	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE)) -m "not slow" tests/unit
+	$(call unit,2) -p simulated -m "not slow" $(IN_BRIEF_ON_DEVICE)
+	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE) $(IN_BRIEF_ON_DEVICE)) -m "not slow" tests/unit
 	$(call unit,2) -p simulated -k "(every_loop and z3) or (examples and simulated-device) or (twins and fp16)" \
 		$(patsubst %,tests/unit/test_%.py,lightning docs nvme_offload)
 

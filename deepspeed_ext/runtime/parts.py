@@ -33,7 +33,7 @@ from ..training.zero_grad import redirect_zero_grad
 from ..zero3.fetcher import Fetcher
 from ..zero3.model_on_use import ModelOnUse
 from ..zero3.params import full_shape
-from ..zero3.partitioned_use import PartitionedUse
+from ..zero3.partitioned_use import PartitionedUse, saving_on_purpose
 from . import communication
 from .parameter_offload import take_over_parameters
 from .stages import stage_of
@@ -72,10 +72,7 @@ class Training:
     @contextlib.contextmanager
     def with_empty_weights(self) -> Iterator[None]:
         """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
-        with contextlib.ExitStack() as undo:
-            if self.fetcher is not None and self.partitioned_use is not None:
-                undo.enter_context(self.fetcher.exposure.in_deepspeed())
-                undo.enter_context(self.partitioned_use.saving_on_purpose())
+        with saving_on_purpose(), self.fetcher.exposure.in_deepspeed() if self.fetcher else contextlib.nullcontext():
             yield
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """Without "gather_on_use": names the weight when the program computes with one that is partitioned, or saves it."""
 
 import contextlib
+import contextvars
 import re
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from .._torch import next_node_number, no_torch_function, node_number, output_si
 from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..log import listing, warn
-from ..patching import Patches, replaced
+from ..patching import Patches
 from .params import has_partition, is_partitioned
 
 _NAME = "partitioned_name"
+_is_saving_on_purpose = contextvars.ContextVar("is_saving_on_purpose", default=False)
 _SPEAKS_OF_NO_ELEMENTS = re.compile(r"[\[(]0[\])]")
 
 
@@ -81,6 +83,23 @@ class _Saved(torch.Tensor):
         return self.clone()
 
 
+def _mark_saved(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name, param in () if _is_saving_on_purpose.get() else module.named_parameters(recurse=False):
+        value = state.get(prefix + name)
+        if type(value) is torch.Tensor and not value.numel() and has_partition(param):
+            value.__class__ = _Saved
+
+
+@contextlib.contextmanager
+def saving_on_purpose() -> Iterator[None]:
+    """It holds for all engines, since earlier ones may have their hooks on the same model."""
+    token = _is_saving_on_purpose.set(True)
+    try:
+        yield
+    finally:
+        _is_saving_on_purpose.reset(token)
+
+
 class PartitionedUse:
     """Owns the parameters that the program has taken from their modules since the last pass, while they were empty."""
 
@@ -89,22 +108,9 @@ class PartitionedUse:
         self._marks = Patches()
         patches.on_undo(self.unmark)
         self._blocks: dict[torch.Tensor, range] = {}  # autograd's nodes from each weight's last `GatheredParameters`
-        self._is_saving_on_purpose = False
-        this = weakref.ref(self)
-
-        def mark_saved(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-            for name, param in module.named_parameters(recurse=False) if (use := this()) else ():
-                value = state.get(prefix + name)
-                is_empty = type(value) is torch.Tensor and not value.numel() and has_partition(param)
-                if is_empty and use and not use._is_saving_on_purpose:
-                    value.__class__ = _Saved
-
         for module in model.modules():
             if any(map(has_partition, module.parameters(recurse=False))):
-                patches.add_hook(module.register_state_dict_post_hook(mark_saved))
-
-    def saving_on_purpose(self) -> contextlib.AbstractContextManager[None]:
-        return replaced(self, _is_saving_on_purpose=True)
+                patches.add_hook(module.register_state_dict_post_hook(_mark_saved))
 
     def note_block(self, params: list[Any], is_entered: bool) -> None:
         now = next_node_number()

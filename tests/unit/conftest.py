@@ -63,10 +63,13 @@ def pytest_collection_modifyitems(config, items):
     by_function = collections.defaultdict(list)
     for item in items:
         by_function[item.nodeid.partition("[")[0]].append(item)
+    repeats = set()  # a full product of settings runs on one number of ranks only
     for of_function in by_function.values():
         for item in set(of_function) - set(quick_cases(of_function)):
+            if size != QUICK_RANKS and QUICK_RANKS in rank_counts(item) and not item.get_closest_marker("slow"):
+                repeats.add(item)
             item.add_marker("slow")
-    fits = [size in rank_counts(item) for item in items]
+    fits = [size in rank_counts(item) and item not in repeats for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
     items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
 

@@ -46,7 +46,7 @@ def assignments(model):
 EDITS = {
     "clip the norm": lambda model: clip_grad_norm_(model.parameters(), 0.1),
     "clip the largest": lambda model: clip_grad_norm_(model.parameters(), 0.05, math.inf, foreach=False),
-    "clip values": lambda model: clip_grad_value_(model.parameters(), 0.02),
+    "clip values": lambda model: clip_grad_value_(model.parameters(), 0.1),
     "elementwise": elementwise,
     "through views": through_views,
     "assignments": assignments,
