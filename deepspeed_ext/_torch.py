@@ -34,6 +34,7 @@ PRIVATE_NAMES = """
     _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
     _C._functions.MmBackward0._raw_saved_mat2 _C._functions.AddmmBackward0._raw_saved_mat2
     _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
+    ops.aten._linalg_det ops.aten._linalg_slogdet ops.aten._linalg_solve_ex
     _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
@@ -204,6 +205,8 @@ has_subclass_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 as_instance_of: Any = torch.Tensor._make_subclass
 can_share_data, reshape_alias = torch._has_compatible_shallow_copy_type, torch.ops.aten._reshape_alias
+# These factorize the transpose of a contiguous matrix, and their backward looks at the strides to tell.
+FACTORIZE_BY_STRIDES = {torch.ops.aten._linalg_det, torch.ops.aten._linalg_slogdet, torch.ops.aten._linalg_solve_ex}
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
 
 

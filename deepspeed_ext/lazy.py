@@ -141,6 +141,8 @@ class LazyTensor(torch.Tensor):
             return op(*args, **kwargs)
 
     def _view_by(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.overloadpacket is aten.as_strided:  # its gradient would follow the strides of 0
+            raise self.source.cannot(str(op))
         if op.overloadpacket is _torch.reshape_alias:  # its strides were worked out from those of 0
             if not _torch.shares_storage(result := self.geometry.reshape(args[0]), self.geometry):
                 return self.gathered().reshape(args[0])
@@ -248,6 +250,10 @@ def _run(call: Call) -> Any:
                 wholes[lazy.source] = write_back.enter_context(lazy.source.editing(call, needs_values))
         wholes |= {each: each.read() for each in dict.fromkeys(lazy.source for lazy in call.lazy) if each not in wholes}
         plain = {id(lazy): lazy.within(wholes[lazy.source]) for lazy in call.lazy}
+        if op.overloadpacket in _torch.FACTORIZE_BY_STRIDES and id(call.args[0]) in plain:
+            plain[id(call.args[0])] = (
+                plain[id(call.args[0])].mT.contiguous().mT
+            )  # backward sees no contiguous one either
         args, kwargs = _torch.tree_map_only(LazyTensor, lambda lazy: plain[id(lazy)], (call.args, call.kwargs))
         result = op(*args, **kwargs)
         if any(plain[id(lazy)].shape != lazy.shape for lazy in call.lazy):

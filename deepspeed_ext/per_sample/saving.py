@@ -76,6 +76,7 @@ def run_and_borrow(run: Callable[[], Any], wanted: list[torch.Tensor]) -> tuple[
                 borrowed[id(tensor)] = _Borrowed(packed, tensor.shape)
         return packed
 
+    pack.__wrapped__ = hooks[0]  # type: ignore[attr-defined]
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, _Packed.take):
             return run(), dict(borrowed)

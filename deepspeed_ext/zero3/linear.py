@@ -59,6 +59,7 @@ def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
 
 def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
     """A checkpoint keeps the views that it recomputes until backward uses them, which is right for one block."""
+    pack = inspect.unwrap(pack) if hasattr(pack, "__wrapped__") else pack  # as a per-sample block wraps it
     return type(pack) is types.FunctionType and vars(pack).setdefault(_FIRST_BLOCK, zero.block) == zero.block
 
 

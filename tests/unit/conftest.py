@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import functools
 import gc
 import os
 import shutil
@@ -15,8 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.runtime import torch_autocast
 from deepspeed.utils import groups
+from nvme import SMALLEST_SWAP
 from pairwise import pairwise
 
 from deepspeed_ext.compat.releases import await_every_gather
@@ -110,6 +113,20 @@ def isolation():
     del before["_WORLD_GROUP"]
     vars(groups).update(before)
     dist.barrier()
+
+
+@pytest.fixture
+def swapping(monkeypatch):
+    """Lets the engines of tests/nvme.py swap their small tensors."""
+    if not can_swap():
+        pytest.skip("DeepSpeed's NVMe offload needs libaio-dev")
+    for module in ("optimizer_utils", "partitioned_param_swapper"):
+        monkeypatch.setattr(f"deepspeed.runtime.swap_tensor.{module}.MIN_AIO_BYTES", SMALLEST_SWAP)
+
+
+@functools.cache
+def can_swap():
+    return AsyncIOBuilder().is_compatible() and AsyncIOBuilder().load()
 
 
 @pytest.fixture

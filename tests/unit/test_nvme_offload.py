@@ -11,7 +11,6 @@ import torch.distributed as dist
 from deepspeed import utils
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.utils.tensor_fragment import safe_update_full_grad_vectorized
 from harness import (
     Batch,
@@ -27,7 +26,7 @@ from harness import (
     train,
     weights,
 )
-from nvme import SMALLEST_SWAP, Nvme, Wide, adam, tokens_of
+from nvme import Nvme, Wide, adam, tokens_of
 
 import deepspeed_ext
 from deepspeed_ext.compat.names import is_before
@@ -47,18 +46,9 @@ STOCK_SWAPS_WELL = not is_before("0.20")
 UP, FROZEN = "blocks.1.up.weight", "frozen.weight"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def async_io():
-    """The first build takes minutes. Other ranks wait for its lock."""
-    if not AsyncIOBuilder().is_compatible():
-        pytest.skip("DeepSpeed's NVMe offload needs libaio-dev")
-    AsyncIOBuilder().load()
-
-
 @pytest.fixture(autouse=True)
-def small_tensors_are_swapped(monkeypatch):
-    for module in ("optimizer_utils", "partitioned_param_swapper"):
-        monkeypatch.setattr(f"deepspeed.runtime.swap_tensor.{module}.MIN_AIO_BYTES", SMALLEST_SWAP)
+def on_disk(swapping):
+    """For every test here."""
 
 
 def cpu_adam(params):

@@ -137,7 +137,7 @@ def test_a_secondary_partition(model):
 
 
 @pytest.mark.slow
-def test_weights_on_disk(shared_path):
+def test_weights_on_disk(shared_path, swapping):
     setup = Nvme()
     engine = setup.engine(shared_path, lambda: Mixture(None, 53))
     train_beside(setup.twin(lambda: Mixture(None, 53)), engine)

@@ -43,7 +43,7 @@ def test_weights(read, others, setup):
 
 
 @pytest.mark.slow
-def test_weights_on_disk(shared_path):
+def test_weights_on_disk(shared_path, swapping):
     engine, twin = train(Nvme().engine(shared_path), 2), Nvme().twin().train(2)
     if rank() == 0:
         validate(engine, twin)

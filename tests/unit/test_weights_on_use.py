@@ -163,7 +163,7 @@ def test_writes_reach_the_next_forward_and_the_update(write, where):
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
-def test_weights_on_disk(shared_path):
+def test_weights_on_disk(shared_path, swapping):
     engine, twin = Nvme().engine(shared_path, ext=ON), Nvme().twin()
     for model in (train(engine, 1).module, twin.train(1).model):
         model.last.weight.data[5:].mul_(model.embed.weight.data.mean())
