@@ -27,14 +27,14 @@ unit = scripts/launch $(1) --module pytest -q
 # The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's. They also
 # start Python hundreds of times, which needs its bytecode kept.
 BUILT := $(CURDIR)/out/built/$(notdir $(VENV))
-TESTS := test test-slow test-simulated test-deepspeed test-stacks fuzz soak
+TESTS := test test-slow-ranks test-slow-programs test-simulated test-deepspeed test-stacks fuzz soak
 $(TESTS): export CXX = $(CURDIR)/scripts/quick-g++
 $(TESTS): export HEADER_CACHE = $(BUILT)/headers
 $(TESTS): export PYTHONDONTWRITEBYTECODE =
 $(TESTS): export TORCH_EXTENSIONS_DIR = $(BUILT)
 
-.PHONY: demo test test-slow test-simulated test-all test-deepspeed test-versions test-stacks
-.PHONY: lint bench fuzz soak gpu-check wheels link-cuda
+.PHONY: demo test test-slow test-slow-ranks test-slow-programs test-simulated test-all
+.PHONY: test-deepspeed test-versions test-stacks lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
 	scripts/launch --share $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -46,8 +46,12 @@ test: $(READY)
 	python -m pytest -q -rs -m "not slow" $(ONE_PROCESS)
 	$(call unit,2) -m "not slow" tests/unit
 
-test-slow: $(READY)
+test-slow: test-slow-ranks test-slow-programs
+
+test-slow-programs: $(READY)
 	python -m pytest -q -rs -m slow $(ONE_PROCESS)
+
+test-slow-ranks: $(READY)
 	$(call unit,1) tests/unit
 	$(call unit,2) -m slow tests/unit
 	$(call unit,3) tests/unit
@@ -68,7 +72,7 @@ test-all: test test-slow test-simulated
 test-deepspeed: $(READY) $(DEEPSPEED:%=out/deepspeed-%/ready)
 	for release in $(DEEPSPEED); do \
 		PYTHONPATH=$(CURDIR)/out/deepspeed-$$release TORCH_EXTENSIONS_DIR=$(BUILT)/deepspeed-$$release \
-			$(call unit,2) -m "not slow" $(or $(ONLY:%=tests/unit/%),tests/unit) || exit; \
+			DRAWS=$(or $(DRAWS),8) $(call unit,2) -m "not slow" $(or $(ONLY:%=tests/unit/%),tests/unit) || exit; \
 	done
 
 # The quick suite at both ends of the ranges in pyproject.toml.

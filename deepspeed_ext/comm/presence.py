@@ -45,6 +45,7 @@ class Status(NamedTuple):
     calls: int
     foreign: int  # collectives on the groups that hold both this rank and the asker
     waits_for: int | None
+    steps: int
 
 
 class _Wait(NamedTuple):
@@ -62,6 +63,7 @@ class Presence:
         self.standing = Vote.NONE  # towards a schedule's backward pass
         self._activity, self._votes = Activity.RUNNING, Vote.NONE
         self._exchanges = self._calls = 0
+        self.steps = 0  # calls of `step()` since all ranks were last at one point
         self._attending = threading.Lock()
         self._wait: _Wait | None = None
         self._held_up: int | None = None  # the rank whose absence this one has last gone alone for
@@ -102,7 +104,9 @@ class Presence:
     def status(self, asker: int) -> Status:
         foreign, _ = self._foreign.since_base([self._hosts.ranks[asker], self._hosts.ranks[self._hosts.rank]])
         waits_for = self._hosts.awaited if self._activity is Activity.EXCHANGING else self._held_up
-        return Status(self._activity, self._votes | self.standing, self._exchanges, self._calls, foreign, waits_for)
+        return Status(
+            self._activity, self._votes | self.standing, self._exchanges, self._calls, foreign, waits_for, self.steps
+        )
 
     # Waiting
 
@@ -134,6 +138,11 @@ class Presence:
             if self._is_held_up(member, status) and not self._waits_for_my_backward(status):
                 return Vote(status.votes) | Vote.ABSENT
         return Vote.NONE
+
+    def is_behind_the_callers(self) -> bool:
+        """Whether the ranks at the store barrier have stepped since, and so are at a later call than this one."""
+        statuses = (self._ask(member) for member in range(self._hosts.size) if member != self._hosts.rank)
+        return any(status.activity == Activity.CALLING and status.steps > self.steps for status in statuses)
 
     def has_gone_on(self, member: int) -> bool:
         """Whether it will not come to the call that this rank is making."""

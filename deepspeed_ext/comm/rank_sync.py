@@ -263,7 +263,7 @@ class RankSync:
                 log.clear()
                 if Vote.MID_PASS not in tally.votes:
                     self._foreign.rebase()
-                    self._failure = Vote.NONE
+                    self._failure, self.presence.steps = Vote.NONE, 0
         tally = tally._replace(same_proposal=tally.same_proposal and proposal != 0)
         return tally, move, [Entry(each, part, Agreed(tally.votes, bits), how) for each, how, bits in chosen]
 

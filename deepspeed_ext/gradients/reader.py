@@ -237,7 +237,7 @@ class GradientReader:
             if not any(each._holds_unreduced() for each in readers):  # the program may have added to `.grad`
                 op = Op(Kind.READ, f"{call}({described})", *(each._reducer.shelf.number for each in readers))
                 votes = rank_sync.check(op, Vote.OPTIONAL).votes
-                if Vote.READS_UNREDUCED not in votes:
+                if Vote.READS_UNREDUCED not in votes or rank_sync.presence.is_behind_the_callers():
                     return result, [detail], Vote.ALONE in votes
         votes = Vote.NONE if needs_all else Vote.READS_UNREDUCED
         return *agree_on_call(rank_sync, self._comm.call_timeout, call, prepare, votes), False

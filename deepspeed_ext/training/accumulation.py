@@ -109,6 +109,7 @@ class Accumulation:
         adapter.step(lr_kwargs)
         if adapter.updates() == updates:
             self._steps += 1
+            window.comm.rank_sync.presence.steps += 1
             if self._steps == 1 and self._held_back and window.backwards >= (steps := adapter.accumulation_steps()):
                 warn(
                     f"step() did not update after {window.backwards} backward passes: with "

@@ -52,9 +52,11 @@ def rank_counts(item):
     return (2,) if setup and (setup.stage == 0 or (setup.precision != "fp32" and not setup.offload)) else (2, 3)
 
 
-def quick_cases(items):
-    """Of the items of one test function, those that `make test` runs."""
-    items = [item for item in items if not item.get_closest_marker("slow") and QUICK_RANKS in rank_counts(item)]
+def usual_cases(items, size):
+    """Of the items of one test function that are not marked as slow, those that run on so many ranks."""
+    items = [item for item in items if not item.get_closest_marker("slow") and size in rank_counts(item)]
+    if size != QUICK_RANKS and not any(item.get_closest_marker("ranks") for item in items):
+        return items[-1:]
     if any(item.get_closest_marker("pairwise") for item in items):
         return [items[position] for position in pairwise([parameters(item) | {"ranks": QUICK_RANKS} for item in items])]
     return items
@@ -66,13 +68,12 @@ def pytest_collection_modifyitems(config, items):
     by_function = collections.defaultdict(list)
     for item in items:
         by_function[item.nodeid.partition("[")[0]].append(item)
-    repeats = set()  # a full product of settings runs on one number of ranks only
+    wanted = {item for item in items if item.get_closest_marker("slow") or os.environ.get("EVERY_CASE")}
     for of_function in by_function.values():
-        for item in set(of_function) - set(quick_cases(of_function)):
-            if size != QUICK_RANKS and QUICK_RANKS in rank_counts(item) and not item.get_closest_marker("slow"):
-                repeats.add(item)
+        wanted.update(usual_cases(of_function, size))
+        for item in set(of_function) - set(usual_cases(of_function, QUICK_RANKS)):
             item.add_marker("slow")
-    fits = [size in rank_counts(item) and item not in repeats for item in items]
+    fits = [size in rank_counts(item) and item in wanted for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
     items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
 

@@ -99,6 +99,17 @@ def test_reduced_gradients_inside_a_window_and_a_step(where):
     setup.twin().train(1).assert_weights(engine)
 
 
+def test_a_lone_read_is_not_taken_for_the_others_later_read_of_unreduced_gradients():
+    engine, twin = Setup(2, gas=3).engine(), Setup(2, gas=3).twin()
+    for number in range(2):
+        engine.require_backward_grad_sync = number == 0
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        if rank() == 0 or number == 1:
+            twin.assert_grads(engine.grads.items())
+        engine.step()
+
+
 def test_ranks_read_different_gradients():
     engine, twin = Setup(2).engine(), Setup(2).twin()
     engine.backward(engine(batch(0)))
