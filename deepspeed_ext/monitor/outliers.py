@@ -33,7 +33,7 @@ class Spikes(NamedTuple):
 
 
 class Unusual(NamedTuple):
-    """The ratios are to the median sample of the same update."""
+    """The ratios are to the median sample at about that time."""
 
     score: float
     step: int
@@ -84,7 +84,7 @@ def rank_samples(run: Run) -> list[Unusual]:
     rows = [row for row, _ in places]
     figures = numpy.array([[sample.norm, sample.loss] for _, sample in places], dtype=float)
     is_spoiled = [any(value != value for value in (sample.norm, sample.loss)) for _, sample in places]
-    ratios = figures / numpy.column_stack([run.median_sample_norms, run.median_sample_losses])[rows]
+    ratios = figures / _nearby(numpy.column_stack([run.median_sample_norms, run.median_sample_losses]))[rows]
     logs = numpy.log(numpy.where(ratios > 0, ratios, numpy.nan))
     if numpy.isnan(logs).all():  # older records have no medians
         logs = numpy.log(numpy.where(figures > 0, figures, numpy.nan))
@@ -98,6 +98,12 @@ def rank_samples(run: Run) -> list[Unusual]:
         for total, (row, sample), ratio in zip(totals.tolist(), places, ratios.tolist(), strict=True)
     )
     return sorted(ranked, key=lambda each: -each.score)
+
+
+def _nearby(values: Array) -> Array:
+    """A sliding median. That of one small batch is mostly chance."""
+    padded = numpy.pad(values, [(_NEIGHBOURS // 2,) * 2, (0, 0)], constant_values=numpy.nan)
+    return _middle(numpy.moveaxis(numpy.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS + 1, axis=0), 2, 0))
 
 
 def _usual_level(values: Array) -> Array:

@@ -68,7 +68,7 @@ class Accumulation:
         self.status = Status.COMPLETE if may_sync and self._adapter.is_boundary() else Status.ACCUMULATING
         self._held_back += not may_sync
         if loss is not None:
-            self.losses.append(loss.detach().reshape(()))
+            self.losses.append(loss.detach().reshape(()).clone())  # the program may all-reduce its own in place
             self._loss_count += 1
         if len(self.losses) == 64:  # only their sum matters
             self.losses[:] = [sum(each.float() for each in self.losses)]  # type: ignore[list-item]

@@ -52,7 +52,7 @@ def test_every_interleaving(name, size):
 @pytest.mark.slow
 def test_three_ranks_that_all_differ():
     for blocking in BACKENDS.values():
-        assert Explorer(["F02 A B20 S", "F1 A B S", "E0 F21 A B12 S"], blocking).explore() > 100
+        assert Explorer(["F0 A B0 S", "F1 A B S", "E0 F1 A B1 S"], blocking).explore() > 100
 
 
 def never_catch_up(own, tally):

@@ -57,3 +57,7 @@ def test_verify_passes(package, site, tmp_path):
     )
     output = run([site / "bin/deepspeed-ext", "verify", "--config=config.json"], **outside)
     assert "PASSED" in output and f"deepspeed_ext {deepspeed_ext.__version__}" in output
+    check = "import deepspeed; print(deepspeed.initialize.__module__)"
+    assert "deepspeed_ext.entry" in run(
+        [site / "bin/deepspeed-ext", "run", "--", sys.executable, "-c", check], **outside
+    )
