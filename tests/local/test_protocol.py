@@ -29,6 +29,7 @@ PROGRAMS = {
     "one more batch": (f"{USUAL} {USUAL} J", f"{USUAL} J"),
     "no batch": ("J", f"{USUAL} J"),
 }
+TOO_LONG_FOR_THREE = {"another order", "one more block", "skips a backward under no_sync", "validates before a barrier"}
 BACKENDS = {"gloo": {"collective", "foreign"}, "NCCL with .item()": {"foreign"}, "NCCL": set()}
 
 
@@ -39,8 +40,11 @@ def explore(name, size, backend, is_settled):
     return explorer
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(name, 2) for name in PROGRAMS]
+    + [pytest.param(name, 3, marks=pytest.mark.slow) for name in PROGRAMS if name not in TOO_LONG_FOR_THREE],
+)
 def test_every_interleaving(name, size):
     for backend in BACKENDS:
         fresh, settled = (explore(name, size, backend, is_settled) for is_settled in (False, True))

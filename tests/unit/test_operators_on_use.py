@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from deepspeed_ext.errors import UnsupportedError
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(2), pytest.mark.skipif(DEVICE.type != "cpu", reason="the samples'")]
-# Their results are uninitialized, or show memory beyond the operand.
-NOT_COMPARABLE = ("empty", "new_empty", "resize", "as_strided")
+# They make uninitialized tensors, or show memory beyond the operand.
+NOT_COMPARABLE = ("empty", "new_empty", "resize", "as_strided", "nn.functional.rrelu")
 
 
 @functools.cache

@@ -226,12 +226,14 @@ def test_no_read_sees_the_clipped_gradients_inside_the_optimizers_step(stage):
     engine, refusals = Setup(stage, clip=0.01).engine(), []
 
     def read(*arguments):
-        with pytest.raises(DeepSpeedExtError, match="during the optimizer's step") as refusal:
+        try:  # the hook's trial comes before the clipping, and may read
             engine.grads.norms()
-        refusals.append(refusal)
+        except DeepSpeedExtError as refusal:
+            refusals.append(str(refusal))
 
     engine.basic_optimizer.register_step_pre_hook(read)
     assert train(engine, 1).global_steps == len(refusals) == 1
+    assert "during the optimizer's step" in refusals[0]
 
 
 def test_items_never_yields_a_stale_gradient():
