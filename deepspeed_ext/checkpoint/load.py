@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from deepspeed.accelerator import get_accelerator
 from deepspeed.checkpoint import constants as keys
 from deepspeed.runtime.engine import DeepSpeedEngine
 
@@ -61,6 +62,7 @@ class Load:
             raise ArgumentError(f"{place} is a mix of the saves at steps {sorted(steps)}. {UNCHANGED}")
         is_as_saved = all(is_as_saved for _, is_as_saved in surveys)
         self._ranks.together(self._survey.check_model if is_as_saved else self._plan, UNCHANGED)
+        get_accelerator().synchronize()  # an upload may still be reading what the host will write
         return self._load_as_saved() if is_as_saved else self._load_resharded()
 
     def _plan(self) -> None:
