@@ -20,7 +20,7 @@ engine, *_ = initialize(model=model, optimizer=torch.optim.AdamW(model.parameter
 for step in range(4):
     engine.backward(engine(torch.ones(1, 5)).sum())
     engine.step()
-print("the user's own has run:", sys.customized)
+sys.stdout.write(f"the user's own has run: {sys.customized}\\n")  # print() writes in pieces, which ranks mix
 """
 
 
