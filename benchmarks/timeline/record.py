@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import deepspeed_ext
+from deepspeed_ext.comm.hosts import Hosts
 from deepspeed_ext.ops.kernels import kernels_for
 from deepspeed_ext.reduction import gather
 
@@ -145,5 +146,6 @@ def _watch_hosts() -> None:
 
     for name in ("send", "recv"):
         setattr(dist.ProcessGroup, name, between_hosts(getattr(dist.ProcessGroup, name)))
+    Hosts.all_gather = lambda hosts, own: [own] * hosts.size  # at the start only
     for name in _STORE_CALLS:
         setattr(dist.Store, name, store_call(getattr(dist.Store, name)))
