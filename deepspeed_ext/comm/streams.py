@@ -33,8 +33,8 @@ class Streams:
         return itertools.cycle([torch.Stream(self._device) if self.exist else None for _ in range(2)])
 
     @functools.cached_property
-    def measure(self) -> Any:
-        """Measures a gradient that is reduced where it lies."""
+    def pack(self) -> Any:
+        """Flattens a bucket, or measures a gradient that is reduced where it lies."""
         return torch.Stream(self._device) if self.exist else None
 
     @functools.cached_property

@@ -34,12 +34,20 @@ class _InFlight(NamedTuple):
     is_own: bool = True  # or this rank only stands in
 
 
+class _Packing(NamedTuple):
+    """The latest bucket's gradients, which a side stream may still be reading."""
+
+    pack: Callable[[], None]  # holds them
+    wait: Wait
+
+
 class BucketQueue:
     """Owns the buckets in flight, and their memory."""
 
     def __init__(self, comm: CommContext, local: LocalGrads, reduced: ReducedGrads) -> None:
         self._comm, self._local, self._reduced = comm, local, reduced
         self._in_flight: collections.deque[_InFlight] = collections.deque()
+        self._packing: _Packing | None = None
         self._early: list[tuple[Bucket, float, list[torch.Tensor]]] = []  # this rank's parts of those it stood in for
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
@@ -48,10 +56,10 @@ class BucketQueue:
         repeats = (each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
         may_overlap = streams.exist and not any_rank_observes and not any(repeats)
         self.finish(keep=2 * self._comm.bucket_size if may_overlap else None)
-        flat, scale, squares = self._flatten(bucket)
+        flat, scale, pack = self._flatten(bucket)
         self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts))
         start = functools.partial(self._start, bucket, flat, observer, any_rank_observes, scale)
-        wait = start() if squares is None else self._measure_and(start, flat, squares)
+        wait = start() if pack is None else self._pack_and(start, pack)
 
         def copy_out() -> None:
             wait()
@@ -108,18 +116,21 @@ class BucketQueue:
     def finish(self, keep: int | None = None) -> None:
         """With `keep`, the latest bucket goes on, and as many elements of those before it."""
         in_flight = self._in_flight
+        if self._packing is not None:
+            self._packing.wait()
+            self._packing = None
         while in_flight and (keep is None or sum(each.flat.numel() for each in list(in_flight)[:-1]) > keep):
             in_flight.popleft().finish()
 
     def release_buffers(self) -> None:
         self._buffers.clear()
 
-    def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float, torch.Tensor | None]:
-        """Returns the flat tensor, what is left of the averaging, and the squares if they are yet to be taken."""
+    def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float, Callable[[], None] | None]:
+        """Returns the flat tensor, what is left of the averaging, and the kernel that is left for a side stream."""
         comm, layouts, first = self._comm, bucket.layouts, bucket.layouts[0]
         grads, dtype = self._local.or_zeros(layouts), first.comm_dtype
         before = self._divisor_before(bucket)
-        squares = self._local.read(layouts, share=before / first.divisor)
+        squares, scale = self._local.read(layouts, share=before / first.divisor), before / first.divisor
         if (
             self._may_stay(bucket)
             and before == 1
@@ -127,10 +138,14 @@ class BucketQueue:
             and grads[0].is_contiguous()
             and is_sole_owner(grads[0])
         ):
-            return grads[0].view(-1), before / first.divisor, squares
+            flat = grads[0].view(-1)
+            return flat, scale, functools.partial(comm.kernels.measure, [flat], squares)
         flat = self._buffer("flat", dtype, bucket.numel)
-        comm.kernels.flatten(grads, flat, bucket.rows, 1 / before, squares)
-        return flat, before / first.divisor, None
+        pack = functools.partial(comm.kernels.flatten, grads, flat, bucket.rows, 1 / before, squares)
+        if comm.streams.exist and not first.replicated and all(map(is_sole_owner, grads)):  # nobody else writes them
+            return flat, scale, pack
+        pack()
+        return flat, scale, None
 
     def _may_stay(self, bucket: Bucket) -> bool:
         """A large gradient is reduced where it lies. It is then scaled afterwards, which fp16 has no range for."""
@@ -141,17 +156,18 @@ class BucketQueue:
     def _divisor_before(self, bucket: Bucket) -> float:
         return self._comm.predivide or (1.0 if self._may_stay(bucket) else bucket.layouts[0].divisor)
 
-    def _measure_and(self, start: Callable[[], Wait], flat: torch.Tensor, squares: torch.Tensor) -> Wait:
+    def _pack_and(self, start: Callable[[], Wait], pack: Callable[[], None]) -> Wait:
         streams, waits = self._comm.streams, []
 
-        def measure_and_start() -> None:
-            self._comm.kernels.measure([flat], squares)
+        def pack_and_start() -> None:
+            pack()
             waits.append(start())
 
-        measured = streams.run_beside(streams.measure, measure_and_start)
+        packed = streams.run_beside(streams.pack, pack_and_start)
+        self._packing = _Packing(pack, packed)
 
         def wait() -> None:
-            measured()
+            packed()
             waits[0]()
 
         return wait
