@@ -16,6 +16,11 @@ using namespace simd;
 
 constexpr int64_t kTileSize = 1 << 15;
 
+// The processor's own prefetching stops at the end of each page. Any address is safe.
+inline void read_ahead(const void* address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 2048));
+}
+
 // Calls `work(segment, tile)` in parallel, then `collect(segment, result)` in order, so that sums
 // do not depend on the number of threads.
 template <typename Work, typename Collect>
@@ -84,6 +89,7 @@ Stats measure_tile(const Segment& segment, const Tile& tile) {
   Mask zeros{}, finite{};  // a true lane is -1
   int at = 0;
   for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
+    read_ahead(source + at);
     for (int half = 0; half < 2; ++half) {
       const Floats values = load(source + at + half * kLanes);
       squares[half].add_squares(values);
