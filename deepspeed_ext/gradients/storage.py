@@ -2,7 +2,8 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +20,15 @@ class InGrad(enum.Enum):
     NOTHING = enum.auto()  # but whatever turns up there belongs to this window
     LOCAL = enum.auto()  # this rank's unreduced gradient
     ALL = enum.auto()  # also the reduced one, and the optimizer takes it from there
+
+
+class Place(NamedTuple):
+    """Where this rank's elements of a weight lie in `updated_weights(holder)`, as the optimizer has them."""
+
+    holder: Hashable
+    offset: int
+    numel: int
+    share: float  # one over the number of ranks that have the same
 
 
 class Storage(Stores):
@@ -47,9 +57,12 @@ class Storage(Stores):
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
         return layout.param.data.reshape(-1)[layout.start : layout.stop]
 
-    def updated_weights(self, layout: ShardLayout) -> tuple[torch.Tensor, float]:
-        """This rank's elements as the optimizer has them, and one over the number of ranks that have the same."""
-        return self.own_weights(layout), 1.0
+    def place_of(self, layout: ShardLayout) -> Place:
+        return Place(layout, 0, layout.stop - layout.start, 1.0)
+
+    def updated_weights(self, holder: Any) -> torch.Tensor:
+        """In one dimension. Do not keep it: `offload_states` moves it, and a partition may come from disk."""
+        return self.own_weights(holder)
 
     def measure_weights(self, layouts: Sequence[ShardLayout | None], comm: CommContext) -> torch.Tensor:
         """A row for each, with the sum of squares of this rank's part. It is 0 for None."""

@@ -51,7 +51,6 @@ class _Begun(NamedTuple):
     table: torch.Tensor
     loss_scale: float
     samples: dict[str, Any]
-    meter: UpdateMeter
 
 
 class Recorder:
@@ -87,18 +86,15 @@ class Recorder:
             self._lay_out(update.result.layouts)
         window, is_regular = self._window, self.is_due(update.step)
         samples = self.samples.fields(is_regular) if self.samples else {}
-        wanted = [
-            each if self._selected is None or id(each.param) in self._selected else None for each in self._layouts
-        ]
-        table = self._measure(update, wanted)
-        self._begun = _Begun(update, table, window.storage.loss_scale(), samples, UpdateMeter(window, wanted))
+        self._begun = _Begun(update, self._measure(update), window.storage.loss_scale(), samples)
+        self._meter.begin()
 
     def finish(self) -> None:
         """Before the window closes."""
         if self._begun is None:
             return
-        (update, table, scale, samples, meter), self._begun = self._begun, None
-        columns = combine(self._layouts, torch.cat([table, meter.squares()], dim=1)).numpy()
+        (update, table, scale, samples), self._begun = self._begun, None
+        columns = combine(self._layouts, torch.cat([table, self._meter.finish()], dim=1)).numpy()
         if not self._own:
             return
         window, (step, result, nonfinite, outcome, batch_size, _, rates) = self._window, update
@@ -143,11 +139,11 @@ class Recorder:
         """The first rank of each group reports, so each part of a model-parallel model has one writer."""
         self._layouts = layouts
         self._position = {layout: i for i, layout in enumerate(layouts)}
+        self._wanted = [x if self._selected is None or id(x.param) in self._selected else None for x in layouts]
+        self._meter = UpdateMeter(self._window, self._wanted)
         self._own = [i for i, layout in enumerate(layouts) if layout.group.rank == 0]
         own = [layouts[i] for i in self._own]
-        self._shown = [
-            i for i, layout in enumerate(own) if self._selected is None or id(layout.param) in self._selected
-        ]
+        self._shown = [i for i, position in enumerate(self._own) if self._wanted[position]]
         self._names = tuple(own[i].name for i in self._shown)
         self._numels = numpy.array([layout.numel for layout in own], dtype=numpy.float64)
         is_padded = [layout.placement is None and not layout.replicated for layout in own]
@@ -160,7 +156,7 @@ class Recorder:
         self._shown_layers = [i for i, layer in enumerate(self._noise.layers) if layer in shown_layers]
         self._layer_names = tuple(self._noise.layers[i] for i in self._shown_layers)
 
-    def _measure(self, update: Update, wanted: list[ShardLayout | None]) -> torch.Tensor:
+    def _measure(self, update: Update) -> torch.Tensor:
         """This rank's, per parameter: the statistics, the squares of its unreduced pieces and weights, and the loss."""
         window, layouts, table = self._window, self._layouts, update.result.table
         if table.shape[1] < len(STATS_COLUMNS):  # a record out of turn
@@ -176,7 +172,7 @@ class Recorder:
                 torch.cat([r.squares * r.share**2 for r in sent]),
             )
             pieces = table.new_zeros(len(layouts) + 1).index_add_(0, index, squares)[:-1]
-        weights = window.storage.measure_weights(wanted, window.comm)
+        weights = window.storage.measure_weights(self._wanted, window.comm)
         loss = table.new_full((), math.nan) if update.loss is None else update.loss.to(table)
         return torch.cat([table, pieces[:, None], weights, loss.expand(len(layouts), 1)], dim=1)
 

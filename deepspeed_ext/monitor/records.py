@@ -3,16 +3,20 @@
 import functools
 import json
 import math
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic
+
 from ..log import printable
 
 VERSION = 1
 TAG_PREFIX = "grads/"
+_NUMBERS = pydantic.TypeAdapter(list[float])  # NaN and Inf become null
 _LONGEST_TAG = 200  # bytes, so that it fits into a file's name
 
 
@@ -24,10 +28,8 @@ class Record:
 
     def line(self) -> str:
         overall = {key: _figure(value) for key, value in self.overall.items()}
-        tables = {
-            field: dict(zip(names, map(_figure, values), strict=True)) for field, (names, values) in self.tables.items()
-        }
-        return json.dumps({"version": VERSION, "step": self.step, **overall, **tables}, allow_nan=False) + "\n"
+        head = json.dumps({"version": VERSION, "step": self.step, **overall}, allow_nan=False)
+        return head[:-1] + "".join(f', "{field}": {_object(*table)}' for field, table in self.tables.items()) + "}\n"
 
     def figures(self, norms_only: bool = False) -> dict[str, float]:
         """The finite numbers, under the tags that dashboards get."""
@@ -38,6 +40,17 @@ class Record:
         for field, (names, values) in self.tables.items():
             if field == "norm" or not norms_only:
                 yield from ((f"{field}/{tag}", value) for tag, value in zip(_tags(names), values, strict=True))
+
+
+def _object(names: tuple[str, ...], values: list[float]) -> str:
+    """pydantic writes numbers five times as fast as `json`, but only `json` can escape every name."""
+    numbers = _NUMBERS.dump_json(values).decode()[1:-1].split(",")
+    return "{" + ", ".join(map(operator.add, _keys(names), numbers)) + "}"
+
+
+@functools.lru_cache(maxsize=32)
+def _keys(names: tuple[str, ...]) -> list[str]:
+    return [f"{json.dumps(name)}: " for name in names]
 
 
 @functools.lru_cache(maxsize=32)

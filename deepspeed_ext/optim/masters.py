@@ -38,8 +38,9 @@ class Masters:
         flats: Sequence[torch.Tensor] = (),
         parts: Iterable[Part] = (),
         in_memory: Callable[[int], contextlib.AbstractContextManager[Any]] = lambda flat: contextlib.nullcontext(),
+        on_disk: Iterable[int] = (),
     ) -> None:
-        self.flats, self.in_memory = flats, in_memory
+        self.flats, self.in_memory, self.on_disk = flats, in_memory, frozenset(on_disk)
         self.parts = {part.layout.param: part for part in parts}
         self._parts_by_flat: list[list[Part]] = [[] for _ in flats]
         for part in self.parts.values():

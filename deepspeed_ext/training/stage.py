@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..comm.group import CommGroup
-from ..gradients.storage import Storage
+from ..gradients.storage import Place, Storage
 from ..optim.masters import Masters
 from ..reduction.layout import ShardLayout
 from ..zero3.params import full_shape, gathered
@@ -46,11 +46,15 @@ class Stage(Storage):
     def masters(self) -> Masters:
         return self.find_masters()
 
-    def updated_weights(self, layout: ShardLayout) -> tuple[torch.Tensor, float]:
+    def place_of(self, layout: ShardLayout) -> Place:
         part = self.masters.parts.get(layout.param)
-        if part is None or not (flat := self.masters.flats[part.flat]).numel():  # there are none, or they are on disk
-            return super().updated_weights(layout)
-        return part.of(flat if flat.is_contiguous() else flat.contiguous()), part.layout.group.size / layout.group.size
+        if part is None or part.flat in self.masters.on_disk:
+            return super().place_of(layout)
+        share = part.layout.group.size / layout.group.size
+        return Place(part.flat, part.offset, part.layout.stop - part.layout.start, share)
+
+    def updated_weights(self, holder: Any) -> torch.Tensor:
+        return self.masters.flats[holder].reshape(-1) if isinstance(holder, int) else self.own_weights(holder)
 
     def is_final(self, param: torch.Tensor) -> bool:
         return param.__dict__.get("ds_grad_is_ready", True)  # DeepSpeed's tiled layers clear it until their last tile

@@ -200,7 +200,8 @@ class Stage3(PartitionedStage):
     def find_masters(self) -> Masters:
         optimizer = self.optimizer
         parts = (Part(each, *optimizer.grad_position[optimizer.get_param_id(each.param)][:2]) for each in self.layouts)
-        return Masters(optimizer.fp32_partitioned_groups_flat, parts, self.swapping.in_memory)
+        flats = optimizer.fp32_partitioned_groups_flat
+        return Masters(flats, parts, self.swapping.in_memory, filter(self.swapping.has, range(len(flats))))
 
     def allocate(self) -> None:
         """Looked up for each window, because `offload_states` moves the buffers."""
