@@ -1,13 +1,15 @@
 """`deepspeed-ext run`, around programs that know nothing of us."""
 
 import json
+import os
 import signal
 import sys
 
 import pytest
-from launching import deepspeed_launcher, free_port, output_of, run, started
+from launching import PROGRAMS, free_port, output_of, run, started
 
 from deepspeed_ext.cli import main
+from deepspeed_ext.config.orders import Orders
 
 RUN = ["deepspeed-ext", "run"]
 STACK = """
@@ -23,9 +25,31 @@ for step in range(4):
 sys.stdout.write(f"the user's own has run: {sys.customized}\\n")  # print() writes in pieces, which ranks mix
 """
 
+# Stands in for ssh to each node: a shell on this machine that has only the variables which the launcher exports.
+PDSH = """#!/bin/bash
+shift 5
+for node in 0 1; do env -u PYTHONPATH -u PYTHON_DEEPSPEED_EXT_RUN bash -c "${*//%n/$node}" & done
+wait -n && wait -n
+"""
+
+
+def on_two_nodes(folder):
+    (folder / "hostfile").write_text("first slots=1\nsecond slots=1\n")
+    (folder / "pdsh").write_text(PDSH)
+    (folder / "pdsh").chmod(0o755)
+    address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    return [
+        "env",
+        f"PATH={folder}:{PROGRAMS}:{os.environ['PATH']}",
+        "deepspeed",
+        "--hostfile=hostfile",
+        "--no_ssh_check",
+        *address,
+    ]
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "accelerate"])
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed on two nodes", "accelerate"])
 def test_the_engine_its_keys_and_hooks_reach_every_rank(launcher, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "sitecustomize.py").write_text("import sys; sys.customized = True")
@@ -36,7 +60,7 @@ def test_the_engine_its_keys_and_hooks_reach_every_rank(launcher, tmp_path):
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = {
         "torchrun": ["torchrun", "--nproc-per-node=2", *address],
-        "deepspeed": deepspeed_launcher(),
+        "deepspeed on two nodes": on_two_nodes(tmp_path),
         "accelerate": [
             "accelerate",
             "launch",
@@ -60,12 +84,7 @@ def test_a_program_that_imports_us_first_and_a_module_under_dash_m(tmp_path):
     assert "__main__ ['-x']" in run([sys.executable, "-m", "deepspeed_ext", "tool", "-x"], cwd=tmp_path)
 
 
-def test_deepspeeds_launcher_passes_our_variables_on_to_other_nodes():
-    from deepspeed.launcher.runner import EXPORT_ENVS
-
-    from deepspeed_ext.config.orders import VARIABLE, Orders
-
-    assert VARIABLE.startswith(tuple(EXPORT_ENVS)) and "PYTHONPATH".startswith(tuple(EXPORT_ENVS))
+def test_the_orders_need_no_quoting_in_a_shell():
     assert all(Orders({"a": "b; 'c'" * size}, [], "/a b", "").encoded().isalnum() for size in range(6))
 
 
