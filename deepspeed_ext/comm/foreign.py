@@ -1,14 +1,14 @@
 """Counts the collectives that are not ours: the program's, DeepSpeed's and those of other libraries."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch.distributed as dist
 
 from .._torch import collectives_started, process_groups
 
-started_by_us: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_started_by_us: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _members: "weakref.WeakKeyDictionary[Any, frozenset[int]]" = weakref.WeakKeyDictionary()  # also of destroyed groups
 
 
@@ -29,6 +29,16 @@ class ForeignCollectives:
         return totals[0], totals[1]
 
 
+def start_as_ours(group: Any, start: Callable[[Any], Any]) -> Any:
+    """Counted first: a peer that asks meanwhile must not think this rank held up in one of the program's."""
+    _started_by_us[group] = (before := _started_by_us.get(group, 0)) + 1
+    try:
+        return start(group)
+    except BaseException:
+        _started_by_us[group] = before
+        raise
+
+
 def foreign_total() -> int | None:
     """None if some backend does not count."""
     counts = list(_counts().values())
@@ -41,4 +51,4 @@ def _counts() -> dict[Any, int | None]:
             _members[group] = frozenset(dist.get_process_group_ranks(group))
     groups = filter(None, (reference() for reference in _members.keyrefs()))
     counts = {group: collectives_started(group) for group in groups}
-    return {group: count and count - started_by_us.get(group, 0) for group, count in counts.items()}
+    return {group: count and count - _started_by_us.get(group, 0) for group, count in counts.items()}

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._torch import start_all_gather, start_reduce_scatter
-from .foreign import started_by_us
+from .foreign import start_as_ours
 from .hosts import Hosts
 from .world import one_per_world
 
@@ -122,10 +122,10 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return self._on_backend(start_reduce_scatter(self.group, self.own_row(flat), flat))
+            return self._on_backend(lambda group: start_reduce_scatter(group, self.own_row(flat), flat))
         if len(runs) > 1:  # a `reduce` for each would pay a ring's latency each time
-            return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
-        return self._on_backend(dist.reduce(flat, self.ranks[runs[0].owner], group=self.group, async_op=True))
+            return self._on_backend(functools.partial(dist.all_reduce, flat, dist.ReduceOp.SUM, async_op=True))
+        return self._on_backend(lambda group: dist.reduce(flat, self.ranks[runs[0].owner], group=group, async_op=True))
 
     @_collective(_gathering)
     def all_gather(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
@@ -133,14 +133,14 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return self._on_backend(start_all_gather(self.group, flat, self.own_row(flat)))
+            return self._on_backend(lambda group: start_all_gather(group, flat, self.own_row(flat)))
         return self._on_backend(
-            *[dist.broadcast(flat[a:b], self.ranks[owner], group=self.group, async_op=True) for owner, a, b in runs]
+            *[functools.partial(dist.broadcast, flat[a:b], self.ranks[owner], async_op=True) for owner, a, b in runs]
         )
 
     @_collective(lambda group, flat: Message("all_reduce", flat.nbytes))
     def all_reduce(self, flat: torch.Tensor) -> Wait:
-        return self._on_backend(dist.all_reduce(flat, group=self.group, async_op=True))
+        return self._on_backend(functools.partial(dist.all_reduce, flat, dist.ReduceOp.SUM, async_op=True))
 
     def all_to_all(self, send: list[torch.Tensor], receive: list[torch.Tensor]) -> Wait:
         """Start sending rank r `send[r]`, and filling `receive[r]` from it. They are 1-D, of one dtype and any size."""
@@ -166,10 +166,8 @@ class CommGroup:
         length = flat.numel() // self.size
         return flat.narrow(0, self.rank * length, length)
 
-    def _on_backend(self, *works: Any) -> Wait:
-        group = self.group
-        started_by_us[group] = started_by_us.get(group, 0) + len(works)
-        return _waiter(list(works))
+    def _on_backend(self, *starts: Callable[[Any], Any]) -> Wait:
+        return _waiter([start_as_ours(self.group, start) for start in starts])
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:
         length = flat.numel() // self.size
