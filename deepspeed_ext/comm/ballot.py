@@ -92,7 +92,7 @@ def decide(own: Vote, tally: Tally) -> Move:
         return Move.RAISE
     if tally.same_request and (tally.is_in_order or not votes & CAN_GO_ALONE):
         return Move.GO_ON
-    if Vote.FAILED in votes:
+    if Vote.FAILED_READING in votes or (Vote.FAILED in votes and Vote.READS not in votes):
         return Move.RAISE
     if Vote.OPTIONAL in votes:
         return Move.GO_ALONE if Vote.OPTIONAL in own else Move.ASK_AGAIN

@@ -52,7 +52,9 @@ class Vote(enum.IntFlag):
     READS_UNREDUCED = enum.auto()  # at the store barrier, where ranks that hold only reduced gradients must come too
     JOINED = enum.auto()
     MISSED_UPDATES = enum.auto()  # its program has, while it was joined
-    FAILED = enum.auto()  # its forward pass has raised
+    FAILED = enum.auto()  # its forward pass has raised in training
+    FAILED_READING = enum.auto()  # or in an evaluation
+    READS = enum.auto()  # outside the training passes, where its program is not ready for another rank's `FAILED`
     OWES_BACKWARD = enum.auto()  # of the schedule that the ranks have agreed on
     BEGAN_BACKWARD = enum.auto()
     SCHEDULE_FITS = enum.auto()

@@ -60,15 +60,15 @@ class RankSync:
         """The program's own code follows."""
         self._drain()
         if self.presence.is_alerted():
-            self.check(Op(Kind.END_FORWARD), Vote.OPTIONAL)
+            self.check(Op(Kind.END_FORWARD), Vote.OPTIONAL if expects_backward else Vote.OPTIONAL | Vote.READS)
         if self._pass is not None and self._pass.part is Part.FORWARD:
             self._pass.part = Part.BETWEEN
             if not expects_backward:
                 self.end_pass()
 
-    def abandon_forward(self) -> None:
+    def abandon_forward(self, expects_backward: bool) -> None:
         """It has raised. The other ranks get an error if this one calls `discard` next, and otherwise go on."""
-        self._failure, self._pass = Vote.FAILED, None
+        self._failure, self._pass = Vote.FAILED if expects_backward else Vote.FAILED_READING, None
         if self._replay is not None:
             self.presence.alert()
         self._drain()
@@ -184,9 +184,9 @@ class RankSync:
         """Launches what the ranks agree on, given each one's `offer`."""
         return self._agree(op, offer, most_members, launcher)
 
-    def gather(self, supplier: Supplier, wants: int) -> Agreed:
+    def gather(self, supplier: Supplier, wants: int, votes: Vote = Vote.NONE) -> Agreed:
         """Launches a gather of what this rank or another wants. The result has `ALONE` if none can serve this one."""
-        offer = Agreed(Vote.NEEDS_WEIGHTS | Vote.MID_PASS, wants)
+        offer = Agreed(votes | Vote.NEEDS_WEIGHTS | Vote.MID_PASS, wants)
         return self._agree(supplier.op, offer, 0, supplier.launcher, supplier)
 
     def await_others(self) -> Op | None:

@@ -236,7 +236,7 @@ class GradientReader:
             result, described, detail = prepare()
             if not any(each._holds_unreduced() for each in readers):  # the program may have added to `.grad`
                 op = Op(Kind.READ, f"{call}({described})", *(each._reducer.shelf.number for each in readers))
-                votes = rank_sync.check(op, Vote.OPTIONAL).votes
+                votes = rank_sync.check(op, Vote.OPTIONAL | Vote.READS).votes
                 if Vote.READS_UNREDUCED not in votes or rank_sync.presence.is_behind_the_callers():
                     return result, [detail], Vote.ALONE in votes
         votes = Vote.NONE if needs_all else Vote.READS_UNREDUCED
@@ -311,7 +311,8 @@ class GradientReader:
         if request.is_alone:
             votes |= Vote.ALONE
         else:
-            votes = self._comm.rank_sync.check(Op(Kind.READ, call, name_arguments(batch)), votes | Vote.OPTIONAL).votes
+            op = Op(Kind.READ, call, name_arguments(batch))
+            votes = self._comm.rank_sync.check(op, votes | Vote.OPTIONAL | Vote.READS).votes
         if Vote.ALONE | Vote.HOLDS_UNREDUCED in votes:
             raise RankMismatchError(
                 f"Some rank left the loop over {call} and went on with training. Unreduced gradients need every rank."

@@ -75,7 +75,9 @@ class Fetcher:
         self._kept_for_probe: list[Any] | None = None
 
     def begin_forward(self, unit: Unit, params: list[ZeroParam]) -> None:
-        call = Call(unit, [], next(self._clock), handling=None if self.calls else sys.exc_info()[1])
+        call = Call(
+            unit, [], torch.is_grad_enabled(), next(self._clock), handling=None if self.calls else sys.exc_info()[1]
+        )
         if inside_autograd():
             self._note_recomputation()
         elif not self.calls:
@@ -111,7 +113,7 @@ class Fetcher:
         was_opened, self._unopened = self._unopened is None, None
         if sys.exc_info()[1] is not handling:  # forward has raised, perhaps for lack of memory
             self._evict_unused()
-            self._rank_sync.abandon_forward()
+            self._rank_sync.abandon_forward(expects_backward=call.has_graph)
         elif was_opened:
             self._rank_sync.end_forward(expects_backward=torch.is_grad_enabled())
         self.gatherer.await_all()
@@ -275,7 +277,8 @@ class Fetcher:
         room = limits.live - gatherer.live_numel - sum(missing)
         if room < 0:
             self._make_room(-room)
-        gatherer.fetch(params, need, trace.to_prefetch(limits, room))
+        trains = inside_autograd() or any(call.has_graph for call in self.calls)
+        gatherer.fetch(params, need, trace.to_prefetch(limits, room), trains)
         gatherer.transport.read_ahead(trace.upcoming)
 
     def _make_room(self, numel: int) -> None:

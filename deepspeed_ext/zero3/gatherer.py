@@ -43,7 +43,9 @@ class ParamGatherer:
         self.launcher = Launcher(lambda agreed: self._plan(agreed.members), self._start)
         self._rank_sync.suppliers.add(self)
 
-    def fetch(self, params: Sequence[ZeroParam], need: Need, ahead: Iterable[ZeroParam] = ()) -> None:
+    def fetch(
+        self, params: Sequence[ZeroParam], need: Need, ahead: Iterable[ZeroParam] = (), trains: bool = False
+    ) -> None:
         """Returns once `params` are whole. Those `ahead` set out too, if that suits the other ranks."""
         needed = _missing(params)
         early = _missing(ahead) & ~needed
@@ -51,7 +53,7 @@ class ParamGatherer:
             self._wanted = needed | early
             try:
                 with plain_tensors():
-                    self._request(needed, need)
+                    self._request(needed, need, Vote.NONE if trains else Vote.READS)
             finally:
                 self._wanted = 0
         for each in params:
@@ -110,7 +112,7 @@ class ParamGatherer:
         theirs = routes[Route.DEEPSPEEDS] | (0 if union.program else routes[Route.DEEPSPEEDS_IN_A_PASS])
         return pack(Choice(needed & ~theirs, union.ahead & ~theirs, (needed | union.ahead) & theirs), width)
 
-    def _request(self, needed: int, need: Need) -> None:
+    def _request(self, needed: int, need: Need, votes: Vote) -> None:
         rank_sync = self._rank_sync
         if local := self._wanted & self._local:
             self._make_whole_here(local)
@@ -120,7 +122,7 @@ class ParamGatherer:
             pass
         is_prefetch = bool(self._wanted and not needed and not rank_sync.is_replaying())
         while needed & self._wanted or is_prefetch:
-            is_prefetch, agreed = False, rank_sync.gather(self, self._wants(needed & self._wanted, need))
+            is_prefetch, agreed = False, rank_sync.gather(self, self._wants(needed & self._wanted, need), votes)
             if Vote.ALONE in agreed.votes:
                 return self._read_alone(self._listed(needed & self._wanted))
             self._gather_by_deepspeed(agreed)

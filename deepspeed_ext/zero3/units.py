@@ -23,6 +23,7 @@ class Call:
 
     unit: Unit
     params: list[ZeroParam]
+    has_graph: bool
     start: int
     end: int = 0
     handling: BaseException | None = None  # the exception, if the call began inside an `except` block

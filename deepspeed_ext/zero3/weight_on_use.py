@@ -275,7 +275,7 @@ class _Unowned:
         param, number = weight.param, weight.param.ds_id
         with torch.inference_mode(False), torch.no_grad():
             own = disk.partition_of(param).to(weight.device)
-            if Vote.ALONE not in self._rank_sync.check(Op(Kind.GATHER, number), Vote.OPTIONAL).votes:
+            if Vote.ALONE not in self._rank_sync.check(Op(Kind.GATHER, number), Vote.OPTIONAL | Vote.READS).votes:
                 return weight.group.stack(own).view(-1)[: param.ds_numel].view(weight.shape)
             layouts = {number: ShardLayout(param, weight.shape, weight.group, own.dtype)}
             return read_alone(layouts, [own], self._shelf, self._rank_sync, weight.device, None)[0]

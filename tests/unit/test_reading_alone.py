@@ -6,11 +6,14 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from harness import EACH_STORAGE, Setup, assert_close, batch, micro_step, rank, train, world_size
+from harness import EACH_STORAGE, Setup, assert_close, batch, micro_step, native_collectives, rank, train, world_size
 from nvme import Nvme
 from safetensors.torch import load_file
 
 from deepspeed_ext import full_param
+from deepspeed_ext.comm import group
+from deepspeed_ext.comm.foreign import foreign_total
+from deepspeed_ext.errors import RankMismatchError
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
 OTHERS = {"train on": lambda: None, "wait at a barrier": lambda: dist.barrier()}
@@ -108,6 +111,42 @@ def test_a_lone_read_is_not_taken_for_the_others_later_read_of_unreduced_gradien
         if rank() == 0 or number == 1:
             twin.assert_grads(engine.grads.items())
         engine.step()
+
+
+def read_gradients(engine, twin):
+    twin.assert_grads(engine.grads.items())
+
+
+@pytest.mark.parametrize("read", [validate, read_weights, read_gradients])
+def test_a_reader_hears_of_a_failure_only_back_in_training(read):
+    setup = Setup(3, gas=2)
+    engine, twin = train(setup.engine(), 2), setup.twin().train(2)
+    micro_step(engine, 4)
+    twin.backward(4)
+    hook = engine.module.blocks[1].register_forward_hook(lambda *_: 1 / 0 if rank() == 1 else None)
+    if rank() == 0:
+        time.sleep(0.2)
+        read(engine, twin)
+    with pytest.raises(ZeroDivisionError if rank() == 1 else RankMismatchError):
+        micro_step(engine, 5)
+    hook.remove()
+    engine.grads.discard()
+    setup.twin().train(3).assert_weights(train(engine, 1, start=4))
+
+
+def test_a_rank_that_is_starting_our_collective_does_not_look_held_up(monkeypatch):
+    engine, start, counts = Setup(3).engine(), group.start_all_gather, []
+
+    def start_and_count(*arguments):
+        work = start(*arguments)
+        counts.append(foreign_total())
+        return work
+
+    monkeypatch.setattr(group, "start_all_gather", start_and_count)
+    with native_collectives():
+        before = foreign_total()
+        engine(batch(0))
+    assert set(counts) == {before}
 
 
 def test_ranks_read_different_gradients():
