@@ -287,6 +287,6 @@ def test_draw(seed, shared_path):
     draw = Draw(seed, shared_path)
     with native_collectives() if draw.rng.random() < 0.25 else contextlib.nullcontext():
         draw.run()
-    draw.twin.assert_weights(draw.engine)
+        draw.twin.assert_weights(draw.engine)  # until here, a rank may be serving one that still evaluates
     assert draw.engine.skipped_steps == 0
     assert_ours_ran(draw.engine)
