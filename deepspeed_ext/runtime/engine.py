@@ -29,7 +29,7 @@ from ..log import announce, warn
 from ..patching import Patches, replaced
 from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
-from ..zero3.weight_on_use import weights_in
+from ..zero3.weight_on_use import remove_weights
 from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
 from .parts import Training, build_training
@@ -63,10 +63,7 @@ class Engine(DeepSpeedEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
-        for weight in weights_in(
-            (kwargs["model"] if "model" in kwargs else args[1]).parameters()
-        ):  # from `zero.Init`, or an earlier engine
-            weight.remove()
+        remove_weights(kwargs["model"] if "model" in kwargs else args[1])
         self._ref = EngineRef(self)
         self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout)
         super().__init__(*args, **kwargs)

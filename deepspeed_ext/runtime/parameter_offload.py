@@ -23,6 +23,7 @@ from ..zero3.partitioned_use import PartitionedUse
 from ..zero3.trace import Limits
 from ..zero3.wants import Need
 from ..zero3.watched_parameters import watch_parameters
+from ..zero3.weight_on_use import remove_weights
 from .communication import merged_size
 
 # Several engines may wrap one model. This is the fetcher that its hooks lead to.
@@ -70,10 +71,10 @@ def take_over_parameters(
     offload.forward_hooks, offload.backward_hooks = [], []
     offload._register_deepspeed_module(model)
     offload.watch_parameters()
+    patches.on_undo(lambda: _hand_back(model, fetcher))  # once the parameters have the earlier engine's methods again
     gathered_parameters.redirect(fetcher, comm.rank_sync, partitioned_use, patches)
     use_torchs_own(patches)
     gatherer.fetch([each for each in gatherer.persistent if not each.numel], Need.PROGRAM)
-    patches.on_undo(lambda: _hand_back(model, fetcher))
     return fetcher
 
 
@@ -96,8 +97,10 @@ def _hand_back(model: torch.nn.Module, fetcher: Fetcher) -> None:
     if model not in _in_charge or _in_charge[model]() is not fetcher:
         return  # the garbage collector ends such an engine at any time, and on each rank at another
     for manager in _managers_of(model)[-1:]:
+        remove_weights(model)
         fetcher.release_all()
         manager.fetcher.release_all()
+        manager.fetcher.exposure.take_charge()
         manager._register_deepspeed_module(model)
         manager.watch_parameters()
         _in_charge[model] = weakref.ref(manager.fetcher)

@@ -1,6 +1,7 @@
 """Builds the parts of training for one engine, each after those that it needs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ from ..zero3.fetcher import Fetcher
 from ..zero3.model_on_use import ModelOnUse
 from ..zero3.params import full_shape
 from ..zero3.partitioned_use import PartitionedUse, saving_on_purpose
+from ..zero3.weight_on_use import emptied, updating
 from . import communication
 from .parameter_offload import take_over_parameters
 from .stages import stage_of
@@ -72,7 +74,7 @@ class Training:
     @contextlib.contextmanager
     def with_empty_weights(self) -> Iterator[None]:
         """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
-        with saving_on_purpose(), self.fetcher.exposure.in_deepspeed() if self.fetcher else contextlib.nullcontext():
+        with saving_on_purpose(), emptied(self.fetcher.gatherer.of if self.fetcher else ()):
             yield
 
     def close(self) -> None:
@@ -118,9 +120,9 @@ def build_training(
         partitioned_use = PartitionedUse(adapter.module, param_index, patches)
         fetcher = take_over_parameters(offload, comm, active_window, partitioned_use, patches)
         accumulation.after_discard = fetcher.forget
+        updater.around_update = functools.partial(updating, fetcher.gatherer.of)
         if settings.gather_on_use:
             fetcher.exposure = ModelOnUse(fetcher.gatherer, param_index, patches)
-            updater.around_update = fetcher.exposure.updating
     if settings.gather_on_use and adapter.zero_stage and trains:
         if adapter.is_pipeline():
             raise ConfigError('"gather_on_use" is not available in a pipeline, whose schedule uses `.grad` itself.')

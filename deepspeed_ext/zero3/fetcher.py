@@ -36,16 +36,10 @@ _MOST_FORWARDS = 3  # before one backward, that are told apart
 class Exposure:
     """Hears when the model's own code has the weights, and when the program's. It is of use under "gather_on_use"."""
 
+    def take_charge(self) -> None: ...
     def begin_pass(self) -> None: ...
     def note_holders(self) -> None: ...
     def end_pass(self) -> None: ...
-
-    def updating(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def in_deepspeed(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which partitioned weights are empty, as its checkpoints expect."""
-        return contextlib.nullcontext()
 
 
 class Fetcher:

@@ -1,8 +1,6 @@
 """An engine's weights under "gather_on_use". See Note [Covering] in weight_on_use.py."""
 
 import collections
-import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -11,9 +9,8 @@ from ..gradients.param_index import ParamIndex
 from ..patching import Patches
 from .fetcher import Exposure
 from .gatherer import ParamGatherer
-from .params import is_gathered_by_user
 from .wants import Need
-from .weight_on_use import Covered, WeightOnUse, take_back_loans
+from .weight_on_use import WeightOnUse, take_back_loans, weights_in
 from .zero_param import ZeroParam
 
 _MOST_KEPT = 2  # a loss in chunks comes back to its weight and its bias
@@ -23,15 +20,17 @@ class ModelOnUse(Exposure):
     """Provides weights through the engine's gatherer, and owns the last few that the program has read."""
 
     def __init__(self, gatherer: ParamGatherer, param_index: ParamIndex, patches: Patches) -> None:
-        self._gatherer = gatherer
+        self._gatherer, self._param_index, self._patches = gatherer, param_index, patches
         self._recent: collections.deque[ZeroParam] = collections.deque()
-        self._weights: list[WeightOnUse] = []
-        for name, param in param_index.params.items():
-            if WeightOnUse.is_possible(param) and (each := gatherer.of.get(param)):
-                each.on_use = weight = WeightOnUse(param, name)
-                self._weights.append(weight)
-                patches.on_undo(weight.provider.note_write)
-                patches.set(weight, "provider", self)
+        self.take_charge()
+
+    def take_charge(self) -> None:
+        self._recent.clear()
+        for name, param in self._param_index.params.items():
+            if WeightOnUse.is_possible(param) and param in self._gatherer.of:
+                weight = WeightOnUse(param, name)
+                self._patches.on_undo(weight.provider.note_write)
+                self._patches.set(weight, "provider", self)
 
     def whole(self, weight: WeightOnUse) -> torch.Tensor:
         each = self._gatherer.of[weight.param]
@@ -61,33 +60,9 @@ class ModelOnUse(Exposure):
         for weight in self._whole_ones():
             weight.cover()
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        take_back_loans()
-        for weight in self._weights:
-            weight.param.__class__ = nn.Parameter
-        try:
-            yield
-        finally:
-            for weight in self._weights:
-                if weight.is_active and not is_gathered_by_user(weight.param):
-                    weight.param.__class__ = Covered
-
-    @contextlib.contextmanager
-    def in_deepspeed(self) -> Iterator[None]:
-        take_back_loans()
-        active = [weight for weight in self._weights if weight.is_active]
-        for weight in active:
-            weight.suspend()
-        try:
-            yield
-        finally:
-            for weight in active:
-                weight.resume()
-
     def _whole_ones(self) -> list[WeightOnUse]:
-        params = [*self._gatherer.persistent, *self._gatherer.live]
-        return [each.on_use for each in params if each.on_use and each.on_use.is_active and each.is_whole]
+        params = [each.param for each in (*self._gatherer.persistent, *self._gatherer.live) if each.is_whole]
+        return [weight for weight in weights_in(params) if weight.is_active]
 
     def _drop_recent(self, keep: int) -> None:
         while len(self._recent) > keep:

@@ -59,6 +59,10 @@ class _Read(_NamesItself, torch.nn.Parameter):
     pass
 
 
+def is_plain_parameter(param: torch.Tensor) -> bool:
+    return type(param) in (torch.nn.Parameter, _Read)
+
+
 class _Derived(_NamesItself, torch.Tensor):
     pass
 

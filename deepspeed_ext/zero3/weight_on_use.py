@@ -29,6 +29,7 @@ from ..reduction.gather import read_alone
 from ..reduction.layout import ShardLayout
 from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE, has_partition, is_gathered_by_user, placeholder_of
+from .partitioned_use import is_plain_parameter
 
 _WEIGHT = "weight_on_use"  # the parameter's attribute
 
@@ -58,7 +59,7 @@ class WeightOnUse(Source):
     @staticmethod
     def is_possible(param: Any) -> bool:
         """Quantized weights stay empty."""
-        is_plain = type(param) is nn.Parameter and has_partition(param)
+        is_plain = is_plain_parameter(param) and has_partition(param)
         return is_plain and (param.nvme_swapper if disk.is_on_disk(param) else param.ds_tensor).dtype == param.dtype
 
     def cover(self) -> bool:
@@ -146,7 +147,7 @@ class WeightOnUse(Source):
                 f"become {value.dtype} of shape {tuple(value.shape)}. Cast or resize it before it is partitioned."
             )
         if not (lazy := LazyTensor.of(self, self.placeholder)).is_same(value):
-            lazy.copy_(value.detach())
+            lazy.copy_(value.detach().clone() if isinstance(value, LazyTensor) else value.detach())  # it may be a view
 
 
 _lenders: "weakref.WeakSet[WeightOnUse]" = weakref.WeakSet()
@@ -162,11 +163,46 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def weight_of(param: Any) -> WeightOnUse | None:
-    return vars(param).get(_WEIGHT)
+    return param.__dict__.get(_WEIGHT)
 
 
 def weights_in(params: Iterable[Any]) -> list[WeightOnUse]:
     return list(filter(None, map(weight_of, params)))
+
+
+def remove_weights(model: nn.Module) -> None:
+    """Those of `zero.Init` or of another engine, for the engine that takes charge of the model."""
+    for weight in weights_in(model.parameters()):
+        weight.remove()
+
+
+@contextlib.contextmanager
+def updating(params: Iterable[Any]) -> Iterator[None]:
+    """Around any engine's update, because another engine on its model may have the key."""
+    take_back_loans()
+    weights = weights_in(params)
+    for weight in weights:
+        weight.param.__class__ = nn.Parameter
+    try:
+        yield
+    finally:
+        for weight in weights:
+            if weight.is_active and not is_gathered_by_user(weight.param):
+                weight.param.__class__ = Covered
+
+
+@contextlib.contextmanager
+def emptied(params: Iterable[Any]) -> Iterator[None]:
+    """A block in which partitioned weights are empty, as DeepSpeed's checkpoints expect."""
+    take_back_loans()
+    active = [weight for weight in weights_in(params) if weight.is_active]
+    for weight in active:
+        weight.suspend()
+    try:
+        yield
+    finally:
+        for weight in active:
+            weight.resume()
 
 
 def _in_deepspeed(first: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from ..ops.kernels import NATIVE_DTYPES
 from ..reduction.layout import ShardLayout
 from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE
-from .weight_on_use import WeightOnUse
+from .weight_on_use import weight_of
 
 
 class Route(enum.Enum):
@@ -38,7 +38,6 @@ class ZeroParam:
         self.arrival: Wait | None = None
         self.announce_backward: Callable[[], None] | None = None  # of the latest call that has used it
         self.empty = torch.empty(0, dtype=param.dtype, device=device)
-        self.on_use: WeightOnUse | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -57,17 +56,17 @@ class ZeroParam:
         return self.param.ds_tensor
 
     def uncovered(self) -> Any:
-        if self.on_use is not None:
-            self.on_use.uncover()
+        if weight := weight_of(self.param):
+            weight.uncover()
         return self.param
 
     def install(self, whole: torch.Tensor) -> None:
-        param = self.param if self.on_use is None else self.uncovered()
+        param = self.uncovered()
         param.data, param.ds_status = whole, AVAILABLE
 
     def free(self) -> None:
         self.param.ds_status = NOT_AVAILABLE
-        if self.on_use is None or not self.on_use.cover():
+        if not ((weight := weight_of(self.param)) and weight.cover()):
             self.param.data = self.empty
 
     def _find_route(self) -> Route:

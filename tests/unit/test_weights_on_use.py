@@ -312,6 +312,31 @@ def test_the_usual_workarounds_and_checkpoints_keep_working(setup, shared_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(("trainer", "evaluator"), [(ON, ON), (ON, {}), ({}, ON)], ids=["both", "first", "second"])
+def test_an_evaluation_engine_on_the_same_model(trainer, evaluator):
+    setup = Setup(3)
+    engine, twin = train(setup.engine(ext=trainer), 1), setup.twin().train(1)
+    second = initialize(model=engine.module, config=setup.config(ext=evaluator))
+    for is_alive, settings in ((True, evaluator), (False, trainer)):
+        with torch.no_grad():
+            assert engine.module(batch(9)).item() == pytest.approx(twin.model(batch(9)).item(), rel=1e-5)
+        train(engine, 1, start=2 - is_alive), twin.train(1, start=2 - is_alive)
+        if settings:
+            assert_close(
+                {name: param.detach().clone() for name, param in engine.module.named_parameters()}, twin.params
+            )
+        twin.assert_weights(engine)
+        if is_alive:
+            second.destroy()
+
+
+def test_a_weight_is_replaced_by_a_view_of_itself():
+    layer = Setup(3).engine(lambda: nn.Linear(5, 5), ext=ON).module
+    before = layer.weight.detach().clone()
+    layer.weight.data = layer.weight.data.t()
+    assert layer.weight.equal(before.t())
+
+
 def test_what_cannot_be_followed_gets_a_named_error():
     engine = Setup(3).engine(ext=ON)
     weight, before = engine.module.embed.weight, weights(engine)
