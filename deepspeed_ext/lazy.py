@@ -87,7 +87,9 @@ def _spread(nan: torch.Tensor, geometry: torch.Tensor) -> torch.Tensor:
 class Call:
     def __init__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        self.tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        values = (*args, *kwargs.values())  # an operator's lists do not nest
+        self._leaves = [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         self.lazy = [tensor for tensor in self.tensors if isinstance(tensor, LazyTensor)]
 
     def written(self) -> list["LazyTensor"]:
@@ -111,7 +113,7 @@ class Call:
             yield Call(self.op, args, {name: item(name, value, index) for name, value in self.kwargs.items()})
 
     def __str__(self) -> str:
-        numbers = [leaf for leaf in _torch.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, int | float)]
+        numbers = [leaf for leaf in self._leaves if isinstance(leaf, int | float)]
         return f"{self.op.overloadpacket.__name__}({', '.join(f'{number:.6g}' for number in numbers[:8])})"
 
 
@@ -155,7 +157,7 @@ class LazyTensor(torch.Tensor):
 
         return _torch.tree_map_only(torch.Tensor, lazy, result)
 
-    @property
+    @functools.cached_property
     def is_all(self) -> bool:
         """It has each element of its source, in their order."""
         geometry = self.geometry

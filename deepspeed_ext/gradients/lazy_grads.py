@@ -104,7 +104,7 @@ class LazyGradView(ParamGradView):
         if Vote.HOLDS_UNREDUCED in self.agree_on_edit(str(call), layouts, list(operands.values())):
             window.sync(Op(Kind.REDUCE_ON_REQUEST), Vote.HAS_GRADIENTS)
         stores = self._reduced.filled(layouts)
-        yield [stores[each].view(-1)[: len(range(*_range_of(each)))] for each in layouts]
+        yield [_without_padding(stores[each], each) for each in layouts]
         self._note_edit(layouts)
 
     def _show(self, layout: ShardLayout) -> None:
@@ -145,6 +145,11 @@ def _can_show(layout: ShardLayout) -> bool:
     """A quantized weight stays empty, and offloading can move one away."""
     param = layout.param
     return param.requires_grad and param.grad is None and param.shape == layout.shape
+
+
+def _without_padding(store: torch.Tensor, layout: ShardLayout) -> torch.Tensor:
+    start, stop = _range_of(layout)
+    return store if store.shape == (stop - start,) else store.view(-1)[: stop - start]
 
 
 def _range_of(layout: ShardLayout) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -44,13 +43,12 @@ class Record:
 
 def _object(names: tuple[str, ...], values: list[float]) -> str:
     """pydantic writes numbers five times as fast as `json`, but only `json` can escape every name."""
-    numbers = _NUMBERS.dump_json(values).decode()[1:-1].split(",")
-    return "{" + ", ".join(map(operator.add, _keys(names), numbers)) + "}"
+    return _template(names) % tuple(_NUMBERS.dump_json(values).decode()[1:-1].split(",")[: len(names)])
 
 
 @functools.lru_cache(maxsize=32)
-def _keys(names: tuple[str, ...]) -> list[str]:
-    return [f"{json.dumps(name)}: " for name in names]
+def _template(names: tuple[str, ...]) -> str:
+    return "{" + ", ".join(json.dumps(name).replace("%", "%%") + ": %s" for name in names) + "}"
 
 
 @functools.lru_cache(maxsize=32)

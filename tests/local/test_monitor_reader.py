@@ -239,3 +239,16 @@ def test_compare_names_the_first_step_and_the_parameters_that_differ(read):
     assert "part at step 4" in write_comparison(run(), run(step4={"global_norm": None}))
     told = write_comparison(run(), run(steps=range(20, 22), names="wu"))
     assert "no step in common" in told and "only in the second run: u" in told
+
+
+def test_a_line_keeps_every_name_and_digit():
+    names, values = ("100%s", 'a"b,c', "é\udc80\n", "big"), [1 / 3, NAN, -math.inf, 1e300]
+    line = Record(1, {"global_norm": NAN}, {"norm": (names, values), "mean": ((), [])}).line()
+    norms = dict(zip(names, [1 / 3, None, None, 1e300], strict=True))
+    assert line.isascii() and json.loads(line) == {
+        "version": 1,
+        "step": 1,
+        "global_norm": None,
+        "norm": norms,
+        "mean": {},
+    }

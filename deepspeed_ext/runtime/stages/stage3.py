@@ -230,7 +230,9 @@ class Stage3(PartitionedStage):
         self.stores.clear()
 
     def own_weights(self, layout: ShardLayout) -> torch.Tensor:
-        partition, numel = disk.partition_of(layout.param), layout.stop - layout.start
+        param: Any = layout.param
+        partition = disk.partition_of(param) if self.optimizer.params_in_nvme_and_cpu else param.ds_tensor
+        numel = layout.stop - layout.start
         return partition if numel == layout.chunk else partition[:numel]  # the padding may hold anything
 
     def partitions(self) -> dict[int, torch.Tensor]:
