@@ -22,6 +22,9 @@ ONE_PROCESS := tests/local tests/kernels tests/standalone
 ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
 ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
 IN_BRIEF_ON_DEVICE := $(patsubst %,tests/unit/test_%.py,own_ways reading_alone weights_on_use grads_on_use)
+# BRIEF=1 leaves out the tests that are marked as long, as CI does.
+SLOW := -m "slow$(if $(BRIEF), and not long)"
+ANY := $(if $(BRIEF),-m "not long")
 unit = scripts/launch $(1) --module pytest -q
 
 # The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's. They also
@@ -49,13 +52,13 @@ test: $(READY)
 test-slow: test-slow-ranks test-slow-programs
 
 test-slow-programs: $(READY)
-	python -m pytest -q -rs -m slow $(ONE_PROCESS)
+	python -m pytest -q -rs $(SLOW) $(ONE_PROCESS)
 
 test-slow-ranks: $(READY)
-	$(call unit,1) tests/unit
-	$(call unit,2) -m slow tests/unit
-	$(call unit,3) tests/unit
-	$(call unit,4) tests/unit
+	$(call unit,1) $(ANY) tests/unit
+	$(call unit,2) $(SLOW) tests/unit
+	$(call unit,3) $(ANY) tests/unit
+	$(call unit,4) $(ANY) tests/unit
 
 # The code path of GPUs and NCCL, on the simulated device.
 test-simulated: $(READY)

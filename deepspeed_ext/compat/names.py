@@ -14,7 +14,7 @@ from ..log import announce
 from . import functions
 
 SUPPORTED = ">=0.19.6,<0.21"
-TESTED = ("0.19.6", "0.19.9", "0.20.3", "0.20.4")  # by CI; the Makefile installs them
+TESTED = ("0.19.6", "0.19.9", "0.20.3", "0.20.4")  # the Makefile installs them
 
 # What we override, call, read or replace. tests/local/test_private_names.py fails on a name that is missing here.
 OF_MODULES_AND_CLASSES = {

@@ -43,7 +43,11 @@ def explore(name, size, backend, is_settled):
 @pytest.mark.parametrize(
     ("name", "size"),
     [(name, 2) for name in PROGRAMS]
-    + [pytest.param(name, 3, marks=pytest.mark.slow) for name in PROGRAMS if name not in TOO_LONG_FOR_THREE],
+    + [
+        pytest.param(name, 3, marks=[pytest.mark.slow, pytest.mark.long])
+        for name in PROGRAMS
+        if name not in TOO_LONG_FOR_THREE
+    ],
 )
 def test_every_interleaving(name, size):
     for backend in BACKENDS:

@@ -73,6 +73,9 @@ def pytest_collection_modifyitems(config, items):
         wanted.update(usual_cases(of_function, size))
         for item in set(of_function) - set(usual_cases(of_function, QUICK_RANKS)):
             item.add_marker("slow")
+    for item in items if size != QUICK_RANKS else ():
+        if not item.get_closest_marker("ranks"):
+            item.add_marker("long")
     fits = [size in rank_counts(item) and item in wanted for item in items]
     config.hook.pytest_deselected(items=[item for item, fit in zip(items, fits, strict=True) if not fit])
     items[:] = [item for item, fit in zip(items, fits, strict=True) if fit]
