@@ -1,4 +1,4 @@
-"""Time and bytes per update with 1, 4 and 16 accumulation steps, on the dense model."""
+"""Time and bytes per update with 4 and 16 accumulation steps, on the dense model."""
 
 from .measuring import report, save
 from .trainers import Trainer, compare_steps, start
@@ -8,14 +8,14 @@ def main() -> None:
     start()
     results = {}
     for stage in (2, 3):
-        for gas, rounds in ((1, 9), (4, 5), (16, 3)):
+        for gas, rounds in ((4, 5), (16, 3)):
             case = f"stage {stage}, {gas} micro-batches"
             trainers = {
                 "stock": Trainer(f"stock {stage}", "dense", gas=gas),
                 "ours": Trainer(f"ours {stage}", "dense", gas=gas),
                 "ours, sync step": Trainer(f"ours {stage}", "dense", gas=gas, sync="step"),
             }
-            results[case] = compare_steps(trainers, rounds, warmup=3 if gas == 1 else 1, title=case)
+            results[case] = compare_steps(trainers, rounds, warmup=1, title=case)
             report(f"Accumulation: {case}", results[case])
     save(results)
 

@@ -33,8 +33,8 @@ Modelled
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=LEGEND, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", nargs="?", type=Path, help="a file for the figures as JSON")
-    parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=range(4))
-    parser.add_argument("--gpus", nargs="+", type=int, default=[1, 8, 64, 256])
+    parser.add_argument("--stages", nargs="+", type=int, choices=range(4), default=[0, 2, 3])
+    parser.add_argument("--gpus", nargs="+", type=int, default=[8, 256])
     parser.add_argument("--offload", nargs="+", choices=["no", "yes"], default=["no", "yes"])
     parser.add_argument("--engines", nargs="+", choices=["ours", "stock"], default=["ours", "stock"])
     parser.add_argument("--micro-steps", type=int, default=1, help="per update")
