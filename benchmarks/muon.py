@@ -1,15 +1,10 @@
 """The whole step with Muon, beside DDP and DeepSpeed's own Muon, and the optimizer's state on each rank.
 
-torch.optim.Muon multiplies in bf16, which a CPU without such instructions does up to 50 times as slowly as fp32. That
-would drown all else, so on a CPU the case "dense" has every engine compute those products in fp32 and round them.
-The case "quarter width" changes nothing, and takes a smaller model instead.
+torch.optim.Muon multiplies in bf16. A CPU without such instructions does that up to 50 times as slowly as fp32, which
+drowns all else.
 """
 
-import contextlib
-import os
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import deepspeed
 import torch
@@ -23,12 +18,8 @@ from deepspeed_ext.optim.tree import OptimizerTree
 from .measuring import DEVICE, ON_GPU, interleaved, report, save
 from .trainers import BUCKET, SIZES, TORCH_LINEAR, Trainer, build_model, start
 
-SIZES["quarter width"] = SIZES["dense"] | {"hidden_size": 128, "intermediate_size": 344}
 # "standard" is the iteration of torch.optim.Muon. "gram" is DeepSpeed's default, which needs fewer products.
-CASES = {
-    "dense": ["DDP", "stock 2", "ours 2", "stock 3", "ours 3", "stock 2, gram", "ours 2, gram"],
-    "quarter width": ["DDP", "stock 2", "ours 2"],
-}
+ENGINES = ["DDP", "stock 2", "ours 2", "stock 3", "ours 3", "stock 2, gram", "ours 2, gram"]
 
 
 class InTurn(torch.optim.Optimizer):
@@ -81,42 +72,19 @@ class MuonTrainer(Trainer):
         return size.item() / 2**20
 
 
-@contextlib.contextmanager
-def bf16_products_in_fp32() -> Iterator[None]:
-    def widened(product: Any) -> Any:
-        def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-            if tensors[0].dtype != torch.bfloat16:
-                return product(*tensors, **options)
-            return product(*(tensor.float() for tensor in tensors), **options).bfloat16()
-
-        return call
-
-    with (
-        mock.patch.object(torch, "addmm", widened(torch.addmm)),
-        mock.patch.object(torch.Tensor, "__matmul__", widened(torch.matmul)),
-    ):
-        yield
-
-
 def main() -> None:
     start()
     if not ON_GPU:
         torch.compiler.set_stance("force_eager")  # DeepSpeed's Muon would be compiled, and torch's is not
-    results = {}
-    for case, names in CASES.items():
-        if case not in os.environ.get("BENCH_CASES", "|".join(CASES)).split("|"):
-            continue
-        with bf16_products_in_fp32() if case == "dense" and not ON_GPU else contextlib.nullcontext():
-            trainers = {name: MuonTrainer(name, case) for name in names}
-            steps = {name: trainer.step for name, trainer in trainers.items()}
-            results[case] = interleaved(steps, 25 if ON_GPU else 4, warmup=3 if ON_GPU else 1, title=case)
-        for name, trainer in trainers.items():
-            results[case][name]["state_mib"] = trainer.state_mib()
-            if trainer.engine is not None:  # shows what each one clips
-                results[case][name]["clipped_norm"] = float(trainer.engine.get_global_grad_norm())
-            trainer.destroy()
-        report(f"Step with Muon: {case}", results[case])
-    save(results)
+    trainers = {name: MuonTrainer(name, "dense") for name in ENGINES}
+    rows = interleaved({name: trainer.step for name, trainer in trainers.items()}, 25 if ON_GPU else 8, title="Muon")
+    for name, trainer in trainers.items():
+        rows[name]["state_mib"] = trainer.state_mib()
+        if trainer.engine is not None:  # shows what each one clips
+            rows[name]["clipped_norm"] = float(trainer.engine.get_global_grad_norm())
+        trainer.destroy()
+    report("Step with Muon", rows)
+    save({"dense": rows})
 
 
 if __name__ == "__main__":
