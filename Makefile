@@ -21,8 +21,8 @@ PYTHON_SCRIPTS := scripts/gpu-check scripts/launch scripts/link-cuda
 ONE_PROCESS := tests/local tests/kernels tests/standalone
 ON_DEVICE := tests/simulated $(patsubst %,tests/unit/test_%.py,differential reading writing_and_hooks probe recovery)
 ON_DEVICE += tests/unit/test_schedule.py tests/unit/test_host_waits.py
-IN_BRIEF_ON_DEVICE := $(patsubst %,tests/unit/test_%.py,own_ways reading_alone weights_on_use grads_on_use)
-# BRIEF=1 leaves out the tests that are marked as long, as CI does.
+QUICK_ON_DEVICE := $(patsubst %,tests/unit/test_%.py,own_ways reading_alone weights_on_use grads_on_use)
+# BRIEF=1, as in CI, leaves out the tests that are marked as long, four ranks, and offload on the simulated device.
 SLOW := -m "slow$(if $(BRIEF), and not long)"
 ANY := $(if $(BRIEF),-m "not long")
 unit = scripts/launch $(1) --module pytest -q
@@ -58,16 +58,18 @@ test-slow-ranks: $(READY)
 	$(call unit,1) $(ANY) tests/unit
 	$(call unit,2) $(SLOW) tests/unit
 	$(call unit,3) $(ANY) tests/unit
-	$(call unit,4) $(ANY) tests/unit
+	$(if $(BRIEF),,$(call unit,4) tests/unit)
 
 # The code path of GPUs and NCCL, on the simulated device.
 test-simulated: $(READY)
 	$(call unit,1) -p simulated $(ON_DEVICE)
-	$(call unit,2) -p simulated $(ON_DEVICE)
-	$(call unit,2) -p simulated -m "not slow" $(IN_BRIEF_ON_DEVICE)
-	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE) $(IN_BRIEF_ON_DEVICE)) -m "not slow" tests/unit
+	$(call unit,2) -p simulated $(ANY) $(ON_DEVICE)
+	$(call unit,2) -p simulated -m "not slow" $(QUICK_ON_DEVICE)
+ifndef BRIEF
+	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE) $(QUICK_ON_DEVICE)) -m "not slow" tests/unit
 	$(call unit,2) -p simulated -k "(every_loop and z3) or (examples and simulated-device) or (twins and fp16)" \
 		$(patsubst %,tests/unit/test_%.py,lightning docs nvme_offload)
+endif
 
 test-all: test test-slow test-simulated
 

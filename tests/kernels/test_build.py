@@ -31,6 +31,7 @@ def start(cache, code=USE_KERNELS, **environment):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_build_blocks_nobody_and_ranks_build_once(tmp_path):
     calls, compiler = tmp_path / "calls", tmp_path / "compiler"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> {calls}\nexec c++ "$@" -O0\n')

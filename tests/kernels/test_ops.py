@@ -205,6 +205,7 @@ def test_bad_arguments_raise_before_any_write(device, message, native, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_offsets_beyond_32_bits(device):
     rows, chunk = 2, 2**30 + 2**14
     # Untouched pages of a CPU tensor cost nothing, so only the result takes memory.

@@ -176,7 +176,9 @@ def nonsense(rng):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("draws", "plots"), [(200, 0), pytest.param(2000, 6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("draws", "plots"), [(200, 0), pytest.param(2000, 6, marks=[pytest.mark.slow, pytest.mark.long])]
+)
 def test_nonsense_gives_a_report_or_a_message(draws, plots, read, tmp_path):
     reports = 0
     for seed in range(draws):

@@ -25,6 +25,7 @@ def test_demo(tmp_path):
     assert "Spikes: 1\n" in report and "Loss: 5." in report
 
 
+@pytest.mark.long
 def test_accelerate():
     assert re.findall(r"update (\d): the largest", run_example("with_accelerate.py")) == list("1234")
 
@@ -33,22 +34,26 @@ def test_trainer():
     assert "changed in rows 48 to 63" in run_example("with_trainer.py")
 
 
+@pytest.mark.long
 def test_trl():
     norms = numbers_after("the largest norm is", run_example("with_trl.py"))
     assert len(norms) == 3 and min(norms) > 0
 
 
+@pytest.mark.long
 def test_lightning():
     output = run_example("with_lightning.py")
     assert re.findall(r"update (\d): the largest", output) == list("1234")
     assert re.findall(r"the global norm \S+ at step (\d)", output) == list("13")
 
 
+@pytest.mark.long
 def test_token_gradients():
     differences = numbers_after("from plain PyTorch", run_example("token_gradients.py"))
     assert len(differences) == 2 and max(differences) < 0.02
 
 
+@pytest.mark.long
 def test_lora_on_experts(tmp_path):
     output = run_example("lora_on_experts.py", f"--out={tmp_path}")
     assert numbers_after("differ by at most", output)[0] < 1e-5 < numbers_after("moved them by", output)[0]
@@ -75,6 +80,7 @@ deepspeed_config: {zero_stage: 2, gradient_accumulation_steps: 2, zero3_init_fla
 """
 
 
+@pytest.mark.long
 def test_accelerates_yaml(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "config.yaml").write_text(YAML)

@@ -36,6 +36,7 @@ def two_hosts():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_hosts_whose_names_resolve_to_loopback(two_hosts):
     """The simulated backend stands for NCCL. The first host knows itself only as localhost, as a container does."""
     port = free_port()
@@ -105,6 +106,7 @@ print("restarted")
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_new_default_group_on_the_same_port_works_and_nothing_leaks():
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [sys.executable, "-c", RESTARTING]

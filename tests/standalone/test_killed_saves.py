@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 PROGRAM = [sys.executable, Path(__file__).with_name("killed_saves.py")]
 
 
-@pytest.mark.parametrize(("victim", "disks"), [(0, "nfs"), (1, "local")])
+@pytest.mark.parametrize(("victim", "disks"), [(0, "nfs"), pytest.param(1, "local", marks=pytest.mark.long)])
 def test_a_kill_at_each_moment_of_a_save_under_a_used_tag(victim, disks, tmp_path):
     output = run([*PROGRAM, "kill", tmp_path, victim, disks])
     assert int(re.search(r"killed (\d+) times", output)[1]) > 10

@@ -17,6 +17,7 @@ def assert_trained(output, size):
         assert f"trained rank {rank} of {size} at 127.0.0.1" in output, output[-3000:]
 
 
+@pytest.mark.long
 def test_deepspeed_launcher_runs_an_unedited_script():
     assert_trained(run([*deepspeed_launcher(), "--module", "deepspeed_ext", JOB, "unedited"]), 2)
 
@@ -26,6 +27,7 @@ def test_torchrun_and_a_rank_that_reads_after_the_other_has_ended():
     assert_trained(run([*command, JOB, "read at the end"]), 2)
 
 
+@pytest.mark.long
 def test_mpirun():
     """Open MPI 5 refuses the loopback interface while there is another, so it gets a network of its own."""
     # DeepSpeed asks `hostname -I` for an address.
@@ -39,6 +41,7 @@ def test_mpirun():
     assert_trained(run([*alone, *command], MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port()), 2)
 
 
+@pytest.mark.long
 def test_two_nodes():
     """The per-node launcher that `deepspeed` starts over ssh."""
     world = base64.urlsafe_b64encode(json.dumps({"first": [0], "second": [0]}).encode()).decode()
@@ -48,6 +51,7 @@ def test_two_nodes():
         assert_trained(output_of(first) + output_of(second), 2)
 
 
+@pytest.mark.long
 def test_agents_that_count_restarts_differently():
     """As on two nodes, after one of them has failed."""
     port = free_port()

@@ -42,7 +42,7 @@ def site(tmp_path_factory):
     shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.mark.parametrize("package", [wheel, pytest.param(sdist, marks=pytest.mark.long), git_url])
+@pytest.mark.parametrize("package", [wheel, *(pytest.param(each, marks=pytest.mark.long) for each in (sdist, git_url))])
 def test_verify_passes(package, site, tmp_path):
     (source := tmp_path / "source").mkdir()
     for name in ("deepspeed_ext", "csrc", "setup.py", "pyproject.toml", "README.md"):

@@ -49,7 +49,10 @@ def on_two_nodes(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed on two nodes", "accelerate"])
+@pytest.mark.parametrize(
+    "launcher",
+    ["torchrun", *(pytest.param(name, marks=pytest.mark.long) for name in ("deepspeed on two nodes", "accelerate"))],
+)
 def test_the_engine_its_keys_and_hooks_reach_every_rank(launcher, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "sitecustomize.py").write_text("import sys; sys.customized = True")

@@ -32,6 +32,7 @@ def config(tmp_path):
     return f"--config={path}"
 
 
+@pytest.mark.long
 def test_it_starts_its_own_ranks_and_needs_no_extra(config, tmp_path):
     absent = dict.fromkeys(["transformers", "accelerate", "peft", "safetensors", "matplotlib", "mpi4py"])
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
@@ -40,6 +41,7 @@ def test_it_starts_its_own_ranks_and_needs_no_extra(config, tmp_path):
     assert "Ranks: 2 on cpu" in output and output.count("  agree ") == 5 and output.count("PASSED") == 1
 
 
+@pytest.mark.long
 def test_two_nodes(config):
     world = base64.urlsafe_b64encode(json.dumps({"first": [0], "second": [0]}).encode()).decode()
     launch = [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={world}", "--master_addr=127.0.0.1"]

@@ -28,7 +28,9 @@ def census():
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("stage", [*(pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 1, 2)), 3])
+@pytest.mark.parametrize(
+    "stage", [*(pytest.param(stage, marks=[pytest.mark.slow, pytest.mark.long]) for stage in (0, 1, 2)), 3]
+)
 def test_memory_stays_flat_with_hooks_reads_and_probes(stage, shared_path, capsys):
     engine = Setup(stage, bucket=400).engine(ext={"monitor": {"path": str(shared_path / "grads.jsonl")}})
     for kind in ("local", "shard", "full"):

@@ -54,7 +54,8 @@ def outcome(function, first, sample):
     return values, torch.autograd.grad(total, first, allow_unused=True) if roots else None, first.detach().clone()
 
 
-@pytest.mark.parametrize("operand", ["weight", pytest.param("gradient", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("operand", ["weight", "gradient"])
 def test_every_operator_is_right_or_refused(operand):
     warnings.simplefilter("ignore")
     cases, counts, wrong = samples(), collections.Counter(), []

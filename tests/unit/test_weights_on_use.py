@@ -275,6 +275,7 @@ def test_ranks_with_different_seeds_get_the_first_ranks_draw(patched):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(DEVICE.type == "sim", reason="`from_pretrained` does not know the simulated device")
 def test_a_teacher_that_was_loaded_under_zero_init_and_has_no_engine(patched, shared_path):
     plain = seeded(llama)
     plain.save_pretrained(shared_path)
@@ -343,7 +344,7 @@ def test_what_cannot_be_followed_gets_a_named_error():
     for attempt in (
         lambda: weight.data.t_(),
         lambda: dist.broadcast(weight.data, 0),
-        lambda: torch.from_dlpack(weight.data),
+        lambda: weight.data.__dlpack__(),
         lambda: setattr(weight, "data", torch.ones(3, device=DEVICE)),
         lambda: engine.module.embed.double(),
     ):
