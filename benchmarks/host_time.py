@@ -7,7 +7,9 @@ its collectives do nothing. So what is timed is the Python and the launches that
 import contextlib
 import io
 import logging
+import operator
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -24,7 +26,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401  (register
 
 import deepspeed_ext
 
-from .measuring import DEVICE, interleaved, report, save
+from .measuring import DEVICE, quantiles, report, save, take_turns
 
 RANKS, HIDDEN, TOKENS = 8, 32, 4
 SHRINK = (4096 // HIDDEN) ** 2  # of a weight, against Llama-8B's
@@ -89,17 +91,19 @@ class Contestant:
 
 
 def compare(runs: dict[str, Callable[[], float]], rounds: int, warmup: int) -> dict[str, dict[str, float]]:
-    rows = interleaved(runs, rounds, warmup, times_itself=True)
-    bare = rows["bare"]["median_ms"]
-    return {name: row | {"added": row["median_ms"] / bare - 1} for name, row in rows.items()}
+    """Each is compared with the first in the same round, because a machine's speed changes from second to second."""
+    times = take_turns(runs, rounds, warmup, times_itself=True)
+    first = next(iter(times.values()))
+    return {
+        name: quantiles(seconds) | {"added": statistics.median(map(operator.truediv, seconds, first)) - 1}
+        for name, seconds in times.items()
+    }
 
 
 def with_the_key(stage: int) -> dict[str, dict[str, float]]:
     """A whole step that makes no use of "gather_on_use"."""
     field = {name: Contestant(f"ours {stage}", "dense", gather_on_use=name == "on") for name in ("off", "on")}
-    rows = interleaved({name: each.step for name, each in field.items()}, rounds=60, warmup=5)
-    rows["on"]["added"] = rows["on"]["median_ms"] / rows["off"]["median_ms"] - 1
-    return rows
+    return compare({name: each.step for name, each in field.items()}, rounds=150, warmup=5)
 
 
 def start() -> None:
@@ -124,7 +128,7 @@ def main() -> None:
         if case == "generate":
             results[case] = compare({name: each.generate for name, each in field.items()}, rounds=5, warmup=1)
         else:
-            results[case] = compare({name: each.train for name, each in field.items()}, rounds=20, warmup=5)
+            results[case] = compare({name: each.train for name, each in field.items()}, rounds=40, warmup=5)
         report(f"Host time: {case}", results[case])
     for stage in (2, 3) if "key" in os.environ.get("BENCH_CASES", "key").split("|") else ():
         report(title := f"gather_on_use, stage {stage}", results.setdefault(title, with_the_key(stage)))

@@ -40,9 +40,15 @@ def quantiles(seconds: list[float]) -> dict[str, float]:
 
 
 def interleaved(
-    runs: dict[str, Callable[[], Any]], rounds: int, warmup: int = 3, title: str = "", times_itself: bool = False
+    runs: dict[str, Callable[[], Any]], rounds: int, warmup: int = 3, title: str = ""
 ) -> dict[str, dict[str, float]]:
-    """Takes turns, in a rotating order, so that a machine's drift hits all alike. A run may return its time."""
+    return {name: quantiles(seconds) for name, seconds in take_turns(runs, rounds, warmup, title).items()}
+
+
+def take_turns(
+    runs: dict[str, Callable[[], Any]], rounds: int, warmup: int, title: str = "", times_itself: bool = False
+) -> dict[str, list[float]]:
+    """The seconds of each round. The order rotates, so that drift hits all alike. A run may return its own time."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     names, rounds = list(runs), max(round(rounds * ROUNDS), 2)
     has_peers = dist.is_initialized() and dist.get_backend() != "fake"
@@ -62,7 +68,7 @@ def interleaved(
         if title and IS_FIRST and sys.stdout.isatty():
             print(f"\r{title}: round {max(number + 1, 0)} of {rounds}", end="\r", flush=True)
     gc.unfreeze()
-    return {name: quantiles(seconds) for name, seconds in times.items()}
+    return times
 
 
 class Traffic(TorchDispatchMode):
