@@ -63,9 +63,8 @@ def check() -> None:
                 ) from None
 
 
-def graph_task() -> int:
-    """The number of the backward pass that this thread is running, or -1."""
-    return int(torch._C._current_graph_task_id())
+# The number of the backward pass that this thread is running, or -1.
+graph_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def inside_autograd() -> bool:
@@ -108,9 +107,8 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def saved_tensors_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
-    """The pack and unpack functions in force."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+# The pack and unpack functions in force, or None.
+saved_tensors_hooks: Callable[[], Any] = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
 def has_function_mode() -> bool:

@@ -17,7 +17,8 @@ class Arrival(NamedTuple):
     number: int  # among that backward pass's on this rank
 
 
-_NEVER = Arrival(0, 0)
+_When = tuple[int, int]  # an `Arrival`'s fields, which are quicker to put together
+_NEVER = 0, 0
 
 
 class Reading:
@@ -30,10 +31,10 @@ class Reading:
         self.layouts = layouts
         self.share = share  # what turns a gradient as it was sent into its part of the mean; 0 for a running sum
         self.squares = torch.zeros(len(layouts), dtype=torch.float64, device=device)
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[_When] = []
         self._last_clean_start: torch.Tensor | None = None  # the latest micro-step that began with a finite sum
 
-    def prepare(self, arrivals: list[Arrival], micro_step: int) -> None:
+    def prepare(self, arrivals: list[_When], micro_step: int) -> None:
         if self._arrivals:
             if self._last_clean_start is None:
                 self._last_clean_start = torch.zeros_like(self.squares)
@@ -62,7 +63,7 @@ class LocalGrads:
     def __init__(self, comm: CommContext, reduced: ReducedGrads) -> None:
         self._comm, self._reduced = comm, reduced
         self._sums: dict[ShardLayout, torch.Tensor] = {}
-        self._latest: dict[ShardLayout, Arrival] = {}
+        self._latest: dict[ShardLayout, _When] = {}
         self.arrived: dict[ShardLayout, None] = {}  # gradients that still lie in `.grad`, in order
         self.arrived_numel = self._arrivals = self.micro_step = 0
         self.held = 0  # those that have a sum
@@ -93,7 +94,7 @@ class LocalGrads:
             self.arrived[layout] = None
             self.arrived_numel += layout.numel
             self._arrivals += 1
-            self._latest[layout] = Arrival(self.micro_step, self._arrivals)
+            self._latest[layout] = self.micro_step, self._arrivals
 
     def absorb(self, for_keeps: bool) -> None:
         self.take(self.arrived, for_keeps)

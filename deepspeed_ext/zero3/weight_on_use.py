@@ -31,7 +31,7 @@ from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE, has_partition, is_gathered_by_user, placeholder_of
 from .partitioned_use import is_plain_parameter
 
-_WEIGHT = "weight_on_use"  # the parameter's attribute
+WEIGHT = "weight_on_use"  # the parameter's attribute
 
 
 class Provider(Protocol):
@@ -51,7 +51,7 @@ class WeightOnUse(Source):
         self.references = 0  # when the program last gathered it
         self.lent: torch.Tensor | None = None
         self._patches = Patches()
-        self._patches.set(param, _WEIGHT, self)
+        self._patches.set(param, WEIGHT, self)
         for method in ("all_gather", "all_gather_coalesced", "partition"):
             self._patches.set(param, method, functools.partial(_in_deepspeed, param, getattr(param, method)))
         self.cover()
@@ -163,7 +163,7 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def weight_of(param: Any) -> WeightOnUse | None:
-    return param.__dict__.get(_WEIGHT)
+    return param.__dict__.get(WEIGHT)
 
 
 def weights_in(params: Iterable[Any]) -> list[WeightOnUse]:

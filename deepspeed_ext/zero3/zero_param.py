@@ -12,7 +12,7 @@ from ..ops.kernels import NATIVE_DTYPES
 from ..reduction.layout import ShardLayout
 from . import disk
 from .params import AVAILABLE, NOT_AVAILABLE
-from .weight_on_use import weight_of
+from .weight_on_use import WEIGHT
 
 
 class Route(enum.Enum):
@@ -28,6 +28,7 @@ class ZeroParam:
 
     def __init__(self, param: Any, index: int, device: torch.device) -> None:
         self.param, self.index, self.bit, self.numel = param, index, 1 << index, int(param.ds_numel)
+        self._attributes = vars(param)
         self.is_persistent = bool(param.ds_persist or not self.numel)
         self.is_on_disk = disk.is_on_disk(param)
         shape, group = torch.Size(param.ds_shape), CommGroup.of(param.ds_process_group)
@@ -56,17 +57,17 @@ class ZeroParam:
         return self.param.ds_tensor
 
     def uncovered(self) -> Any:
-        if weight := weight_of(self.param):
-            weight.uncover()
+        if WEIGHT in self._attributes:
+            self._attributes[WEIGHT].uncover()
         return self.param
 
     def install(self, whole: torch.Tensor) -> None:
-        param = self.uncovered()
+        param = self.uncovered() if WEIGHT in self._attributes else self.param
         param.data, param.ds_status = whole, AVAILABLE
 
     def free(self) -> None:
         self.param.ds_status = NOT_AVAILABLE
-        if not ((weight := weight_of(self.param)) and weight.cover()):
+        if not (WEIGHT in self._attributes and self._attributes[WEIGHT].cover()):
             self.param.data = self.empty
 
     def _find_route(self) -> Route:
