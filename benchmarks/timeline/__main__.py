@@ -38,6 +38,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--offload", nargs="+", choices=["no", "yes"], default=["no", "yes"])
     parser.add_argument("--engines", nargs="+", choices=["ours", "stock"], default=["ours", "stock"])
     parser.add_argument("--micro-steps", type=int, default=1, help="per update")
+    parser.add_argument("--recordings", type=int, default=4, help="of each case, of which the fastest counts")
     parser.add_argument("--every-rank", action="store_true", help="replay all ranks together, not rank 0 alone")
     parser.add_argument("--explain", action="store_true", help="show where the time goes, the waits and the races")
     constants = ", ".join(field.name for field in dataclasses.fields(Machine)[:-2])
@@ -45,10 +46,10 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def record_apart(case: Case) -> Record:
-    """DeepSpeed keeps its process groups for good, so each case gets a fresh process."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(record, [case])
+def record_apart(case: Case, times: int) -> Record:
+    """The fastest of several. DeepSpeed keeps its process groups for good, so each gets a fresh process."""
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        return min((pool.apply(record, [case]) for _ in range(times)), key=Record.host_seconds)
 
 
 def explain(update: Update, first: Record) -> None:
@@ -67,7 +68,7 @@ def main() -> None:
     options = parse()
     prepare()
     machine = Machine(**{name: float(value) for name, value in (change.split("=") for change in options.set)})
-    machine = machine.calibrated(record_apart(Case("plain")))
+    machine = machine.calibrated(record_apart(Case("plain"), 2 * options.recordings))
     print(LEGEND, "\n\n" + ", ".join(f"{name} {value:.3g}" for name, value in vars(machine).items()) + "\n")
     results: dict[str, dict[str, dict[str, float]]] = collections.defaultdict(dict)
     for stage, offload, gpus, engine in itertools.product(
@@ -77,7 +78,7 @@ def main() -> None:
             continue
         case = Case(engine, stage, offload == "yes", gpus, options.micro_steps)
         ranks = range(gpus if options.every_rank else 1)
-        records = [record_apart(dataclasses.replace(case, rank=rank)) for rank in ranks]
+        records = [record_apart(dataclasses.replace(case, rank=rank), options.recordings) for rank in ranks]
         update = replay(machine, records)
         with_fast_host = replay(dataclasses.replace(machine, host_time_factor=0.0), records)
         row = count(case, records[0]) | {

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import logging
 import os
 import warnings
@@ -44,6 +45,11 @@ class Record:
     entries: list[simulated.Entry]
     start_bytes: int
     faults: list[str]
+
+    def host_seconds(self) -> float:
+        """Of the fastest update."""
+        ends = [0, *(entry.host_ns for entry in self.entries if entry.name == "end")]
+        return 1e-9 * min(end - start for start, end in itertools.pairwise(ends))
 
 
 def prepare() -> None:

@@ -44,10 +44,8 @@ class Machine:
     def calibrated(self, plain: Record) -> "Machine":
         kernels = [entry for entry in plain.entries if entry.kind == "kernel"]
         left = RECORDED_UPDATES * self.plain_on_device - sum(map(self.kernel_seconds, kernels))
-        ends = [0, *(entry.host_ns for entry in plain.entries if entry.name == "end")]
-        measured = 1e-9 * min(end - start for start, end in itertools.pairwise(ends))
         flops = sum(map(_operations, kernels)) / left
-        return dataclasses.replace(self, flops=flops, host_time_factor=self.plain_on_host / measured)
+        return dataclasses.replace(self, flops=flops, host_time_factor=self.plain_on_host / plain.host_seconds())
 
     def kernel_seconds(self, entry: Entry) -> float:
         operations = _operations(entry)
