@@ -43,7 +43,7 @@ class LazyGradView(ParamGradView):
         self._dtypes = {each: dtype for each in self._layouts if (dtype := each.param.dtype) != torch.float32}
 
     def show(self) -> None:
-        if not self.window.is_open:
+        if not self.window.is_open or len(self._shown) == len(self._layouts):
             return
         with _torch.without_subclass_functions(), torch.inference_mode(False):
             for layout in self._layouts:
@@ -54,6 +54,11 @@ class LazyGradView(ParamGradView):
         with _torch.without_subclass_functions():
             for layout in list(self._shown):
                 self.step_aside(layout)
+
+    def make_way_for_sync(self) -> None:
+        """A lazy gradient stays right through a reduction, but a hook must not find one in the middle of it."""
+        if self.window.hooks.any():
+            self.withdraw()
 
     def step_aside(self, layout: ShardLayout) -> None:
         del self._shown[layout]
@@ -81,6 +86,8 @@ class LazyGradView(ParamGradView):
         with _torch.without_subclass_functions():
             assigned = [each for each in self._shown if each.param.grad is not self._lazy[each]]
             assigned += [each for each in self._withheld if each.param.grad is not None]
+        if not assigned and len(self._shown) == len(self._layouts):
+            return False
         for layout in assigned:
             self._adopt(layout)
         return super().take_back()

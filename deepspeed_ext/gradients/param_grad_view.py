@@ -38,6 +38,9 @@ class ParamGradView:
             layout.param.grad = None
         self._shown.clear()
 
+    def make_way_for_sync(self) -> None:
+        self.withdraw()
+
     def start_afresh(self) -> None:
         self.withdraw()
         self._withheld.clear()

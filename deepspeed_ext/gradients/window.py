@@ -145,7 +145,7 @@ class Window:
     def sync(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
         """Reduce whatever any rank still holds. Returns the union of the ranks' `votes`."""
         self.take_back()
-        self.view.withdraw()
+        self.view.make_way_for_sync()
         self._begin_reducer(sync=True)
         union = self._flush(op, votes | Vote.HAS_GRADIENTS if self.is_open else votes, None)
         self.view.show()

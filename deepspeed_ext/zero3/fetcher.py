@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .._torch import after_this_backward, graph_task, inside_autograd
+from .._torch import after_this_backward, graph_task, inside_autograd, without_subclass_functions
 from ..comm.context import CommContext
 from ..comm.ops import Kind, Op
 from ..comm.schedule import Schedules
@@ -130,7 +130,9 @@ class Fetcher:
             return
         if not running or not _are_held(call.params):
             params = call.params + call.unit.persistent
-            self._window().pace(sum([each.numel for each in params if each.param.requires_grad]))
+            with without_subclass_functions():
+                trained = sum([each.numel for each in params if each.param.requires_grad])
+            self._window().pace(trained)
         running.append(call)
         self._acquire((call.unit, "backward"), call.params)
         if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
