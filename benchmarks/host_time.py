@@ -91,8 +91,11 @@ class Contestant:
 
 
 def compare(runs: dict[str, Callable[[], float]], rounds: int, warmup: int) -> dict[str, dict[str, float]]:
+    return against_the_first(take_turns(runs, rounds, warmup, times_itself=True))
+
+
+def against_the_first(times: dict[str, list[float]]) -> dict[str, dict[str, float]]:
     """Each is compared with the first in the same round, because a machine's speed changes from second to second."""
-    times = take_turns(runs, rounds, warmup, times_itself=True)
     first = next(iter(times.values()))
     return {
         name: quantiles(seconds) | {"added": statistics.median(map(operator.truediv, seconds, first)) - 1}
@@ -101,9 +104,15 @@ def compare(runs: dict[str, Callable[[], float]], rounds: int, warmup: int) -> d
 
 
 def with_the_key(stage: int) -> dict[str, dict[str, float]]:
-    """A whole step that makes no use of "gather_on_use"."""
-    field = {name: Contestant(f"ours {stage}", "dense", gather_on_use=name == "on") for name in ("off", "on")}
-    return compare({name: each.step for name, each in field.items()}, rounds=150, warmup=5)
+    """A whole step that makes no use of "gather_on_use". Equal engines differ by 2%, so there are several of each."""
+    copies, sides = range(3), ("off", "on")
+    runs = {
+        f"{side} {copy}": Contestant(f"ours {stage}", "dense", gather_on_use=side == "on").step
+        for copy in copies
+        for side in sides
+    }
+    times = take_turns(runs, rounds=80, warmup=5, times_itself=True)
+    return against_the_first({side: [each for copy in copies for each in times[f"{side} {copy}"]] for side in sides})
 
 
 def start() -> None:
