@@ -1,7 +1,7 @@
 """The whole step with Muon, beside DDP and DeepSpeed's own Muon, and the optimizer's state on each rank.
 
 torch.optim.Muon multiplies in bf16. A CPU without such instructions does that up to 50 times as slowly as fp32, which
-drowns all else.
+drowns all else and takes hours, so nothing is measured there.
 """
 
 from typing import Any
@@ -74,6 +74,10 @@ class MuonTrainer(Trainer):
 
 def main() -> None:
     start()
+    if not ON_GPU and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        report("Step with Muon: left out, because this CPU has no fast bf16 products", {})
+        save({})
+        return
     if not ON_GPU:
         torch.compiler.set_stance("force_eager")  # DeepSpeed's Muon would be compiled, and torch's is not
     trainers = {name: MuonTrainer(name, "dense") for name in ENGINES}
