@@ -21,7 +21,7 @@ print(kernels_for(torch.device("cpu")))
 
 def start(cache, code=USE_KERNELS, **environment):
     return subprocess.Popen(
-        [sys.executable, "-c", code],
+        [sys.executable, "-u", "-c", code],  # unbuffered, so that both streams keep their order
         env={**os.environ, "TORCH_EXTENSIONS_DIR": str(cache), "CUDA_VISIBLE_DEVICES": "", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
