@@ -9,6 +9,7 @@ import safetensors.torch
 import torch.distributed as dist
 from harness import DEVICE, assert_close, rank, weights
 from stored import write_0_2_0 as second
+from stored import write_0_3_0 as third
 from stored.write import STAGES, UPDATES, backward, start, train
 
 from deepspeed_ext.cli import main
@@ -59,7 +60,17 @@ def test_a_checkpoint_of_the_second_release_resumes_the_run(name, monkeypatch):
         engine.destroy()
 
 
-def test_a_monitor_file_with_samples():
-    history = read_history(STORED / "0.2.0" / "grads.jsonl")
+@pytest.mark.parametrize("name", third.CHECKPOINTS)
+def test_a_checkpoint_with_a_manifest_resumes_the_run(name):
+    resumed, unbroken = third.start(name), third.train(third.start(name), third.UPDATES + 2)
+    resumed.load_checkpoint(STORED / "0.3.0" / name)
+    assert_close(weights(third.train(resumed, 2)), weights(unbroken))
+    for engine in (resumed, unbroken):
+        engine.destroy()
+
+
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_a_monitor_file_with_samples(release):
+    history = read_history(STORED / release / "grads.jsonl")
     (run,) = history.runs
     assert not history.damaged.count and [len(samples) for samples in run.samples] == [2] * second.UPDATES
