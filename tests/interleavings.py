@@ -155,8 +155,8 @@ class State(NamedTuple):
 
 class World(NamedTuple):
     histories: tuple
-    summoned: frozenset = frozenset()  # of ranks and exchanges, whose deputies have not yet woken
-    deputies: frozenset = frozenset()  # of ranks and their ballots
+    summoned: frozenset = frozenset()  # of ranks and exchanges, whose proxies have not yet woken
+    proxies: frozenset = frozenset()  # of ranks and their ballots
 
 
 class Explorer:
@@ -199,7 +199,7 @@ class Explorer:
         return len(seen)
 
     def moves(self, world, states):
-        deputies = dict(world.deputies)
+        proxies = dict(world.proxies)
         for number, state in enumerate(states):
             kind = state.waits_in
             if kind == "ask":
@@ -208,7 +208,7 @@ class Explorer:
             elif kind in ("collective", "foreign"):
                 if kind not in self.blocking or all(len(each.collectives) >= len(state.collectives) for each in states):
                     yield told(world, {number: ("resume", None)})
-            elif kind == "lock" and number not in deputies:
+            elif kind == "lock" and number not in proxies:
                 yield told(world, {number: ("resume", None)})
             elif kind == "union":
                 yield self.watched(world, states, number)
@@ -217,12 +217,12 @@ class Explorer:
         if all(state.waits_in == "all_gather" for state in states):
             yield told(world, dict.fromkeys(range(self.size), ("resume", tuple(state.detail for state in states))))
         present = {number: state.detail for number, state in enumerate(states) if state.waits_in == "union"}
-        if present and len(ballots := present | deputies) == self.size:
-            if len({length for _, length in ballots.values()}) > 1 or present.keys() & deputies.keys():
+        if present and len(ballots := present | proxies) == self.size:
+            if len({length for _, length in ballots.values()}) > 1 or present.keys() & proxies.keys():
                 raise Fault("the exchanges do not match")
             union = functools.reduce(operator.or_, (bits for bits, _ in ballots.values()))
-            events = {number: ("_exchanges", states[number].presence._exchanges + 1) for number in deputies}
-            yield told(world._replace(deputies=frozenset()), events | dict.fromkeys(present, ("resume", union)))
+            events = {number: ("_exchanges", states[number].presence._exchanges + 1) for number in proxies}
+            yield told(world._replace(proxies=frozenset()), events | dict.fromkeys(present, ("resume", union)))
 
     def presence(self, states, number):
         """A copy that may be changed. A rank in a union waits for the first one that is not."""
@@ -242,18 +242,18 @@ class Explorer:
         presence._server, before = SimpleNamespace(ask=ask), presence._held_up
         presence.summon_if_in_vain(presence._wait.votes) if presence._wait else None
         fresh = {
-            each for each in summoned if states[each[0]].waits_in != "union" and each[0] not in dict(world.deputies)
+            each for each in summoned if states[each[0]].waits_in != "union" and each[0] not in dict(world.proxies)
         }
         world = world._replace(summoned=world.summoned | fresh)
         return world if presence._held_up == before else told(world, {number: ("_held_up", presence._held_up)})
 
     def woken(self, world, states, number, exchange):
         presence, cast = self.presence(states, number), []
-        is_free = not states[number].is_attending and number not in dict(world.deputies)
+        is_free = not states[number].is_attending and number not in dict(world.proxies)
         presence._attending = SimpleNamespace(acquire=lambda blocking: is_free, release=lambda: None)
         presence._hosts.union = lambda bits, length, purpose: cast.append((number, (bits, length))) or 0
-        presence.attend_as_deputy(exchange)
-        return world._replace(deputies=world.deputies | set(cast))
+        presence.attend_as_proxy(exchange)
+        return world._replace(proxies=world.proxies | set(cast))
 
 
 def told(world, events):

@@ -153,7 +153,7 @@ class Saved:
         return self.read(f"{self._offloaded(rank, 'frozen_')}/{name}.pt")
 
     def _with_swap_file(self, value: Any, rank: int, flat: int) -> Any:
-        """A tensor that lay on NVMe is saved as a stand-in, and has a file named after its `ds_id`."""
+        """A tensor that lay on NVMe is saved as a placeholder, and has a file named after its `ds_id`."""
         if not isinstance(value, torch.Tensor):
             return value
         if not self.has_swap_files or not hasattr(value, "ds_id"):

@@ -48,7 +48,7 @@ class Vote(enum.IntFlag):
     NEEDS_WEIGHTS = enum.auto()
     OPTIONAL = enum.auto()  # if the ranks differ, this one goes on alone
     ALONE = enum.auto()  # never cast: the answer to either of those two, where the others do not take part
-    ABSENT = enum.auto()  # a deputy casts this ballot
+    ABSENT = enum.auto()  # a proxy casts this ballot
     READS_UNREDUCED = enum.auto()  # at the store barrier, where ranks that hold only reduced gradients must come too
     JOINED = enum.auto()
     MISSED_UPDATES = enum.auto()  # its program has, while it was joined

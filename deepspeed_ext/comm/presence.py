@@ -1,10 +1,10 @@
 """Where each rank's main thread is, so that no rank waits for one that is waiting for it.
 
-Note [Deputies]
+Note [Proxies]
 A rank cannot withdraw from an exchange, and one that sits in the program's own `barrier()` will never come to it. So a
 rank that waits, and could do without the others, asks where they are. If each is in the exchange or is held up at a
-later point of the program, it summons their deputies. A deputy is a thread that casts its rank's ballot as absent. A
-lock settles whether the deputy or the main thread attends, so every exchange has one ballot from each rank.
+later point of the program, it summons their proxies. A proxy is a thread that casts its rank's ballot as absent. A
+lock settles whether the proxy or the main thread attends, so every exchange has one ballot from each rank.
 
 A rank that is merely slow is waited for. It might still have to write the shards that the asker would read.
 """
@@ -25,7 +25,7 @@ from .foreign import ForeignCollectives
 from .hosts import Hosts
 from .ops import CAN_GO_ALONE, Vote
 from .server import Answer, Server
-from .shelves import Shelves
+from .shard_server import ShardServer
 
 WARN_AFTER = 60.0  # seconds
 _TICK = 0.05
@@ -55,11 +55,11 @@ class _Wait(NamedTuple):
 
 
 class Presence:
-    """Owns this rank's attendance at exchanges. See Note [Deputies]."""
+    """Owns this rank's attendance at exchanges. See Note [Proxies]."""
 
     def __init__(self, hosts: Hosts, server: Server, foreign: ForeignCollectives) -> None:
         self._hosts, self._server, self._foreign = hosts, server, foreign
-        self.shelves = Shelves(hosts, server)
+        self.shard_server = ShardServer(hosts, server)
         self.standing = Vote.NONE  # towards a schedule's backward pass
         self._activity, self._votes = Activity.RUNNING, Vote.NONE
         self._exchanges = self._calls = 0
@@ -151,17 +151,17 @@ class Presence:
             return status is not None and (status.activity == Activity.ENDING or self._waits_for_me(status))
         return True
 
-    def attend_as_deputy(self, number: int) -> None:
+    def attend_as_proxy(self, number: int) -> None:
         if self._attending.acquire(blocking=False):  # or the main thread has come after all
             try:
                 if number == self._exchanges:
-                    self.cast("stand in for its main thread", self._votes | Vote.ABSENT)
+                    self.cast("vote for its main thread", self._votes | Vote.ABSENT)
                     self._exchanges += 1
             finally:
                 self._attending.release()
 
     def _on_summons(self, number: int) -> Answer:
-        threading.Thread(target=self.attend_as_deputy, args=[number], name="deepspeed_ext deputy", daemon=True).start()
+        threading.Thread(target=self.attend_as_proxy, args=[number], name="deepspeed_ext proxy", daemon=True).start()
         return Answer()
 
     def _ask(self, member: int) -> Status:
@@ -239,10 +239,12 @@ class Presence:
     def serve_to_the_end(self) -> None:
         """At exit. Another rank may still read this one's shards, unless it waits for this one or there is a crash."""
         self._activity = Activity.ENDING
-        if hasattr(sys, "last_value") or not self._server.is_running or not self.shelves.has_any():
+        if hasattr(sys, "last_value") or not self._server.is_running or not self.shard_server.has_any():
             return
         members, start = [m for m in range(self._hosts.size) if m != self._hosts.rank], time.monotonic()
-        while members and time.monotonic() - max(start, self.shelves.last_read) < self._hosts.timeout.total_seconds():
+        while (
+            members and time.monotonic() - max(start, self.shard_server.last_read) < self._hosts.timeout.total_seconds()
+        ):
             status = None
             with contextlib.suppress(OSError):
                 status = self._ask(members[0])
@@ -252,7 +254,7 @@ class Presence:
                 break
             else:
                 time.sleep(_TICK)
-        with self._attending:  # a deputy's last ballot
+        with self._attending:  # a proxy's last ballot
             pass
 
 

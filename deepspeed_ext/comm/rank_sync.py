@@ -21,7 +21,7 @@ from .store_barrier import StoreBarrier
 from .suppliers import Supplier, Suppliers
 from .world import one_per_world
 
-_VOTE_OF_FIT = {Fit.EXACTLY: Vote.SCHEDULE_FITS, Fit.WITH_STAND_INS: Vote.NONE, Fit.NOT: Vote.SCHEDULE_FAILS}
+_VOTE_OF_FIT = {Fit.EXACTLY: Vote.SCHEDULE_FITS, Fit.WITH_DUMMIES: Vote.NONE, Fit.NOT: Vote.SCHEDULE_FAILS}
 
 
 class RankSync:
@@ -121,12 +121,12 @@ class RankSync:
             if not may_skip or not self.is_scheduled(fits):
                 return None
             while not fits(replay.due[0]):
-                self._stand_in(replay)
+                self._start_dummy(replay)
         self.replayed += 1
         return self._launch_next(replay)
 
-    def _stand_in(self, replay: Replay) -> None:
-        replay.fit = Fit.WITH_STAND_INS if replay.fit is Fit.EXACTLY else replay.fit
+    def _start_dummy(self, replay: Replay) -> None:
+        replay.fit = Fit.WITH_DUMMIES if replay.fit is Fit.EXACTLY else replay.fit
         self._launch_next(replay)
 
     def _launch_next(self, replay: Replay) -> Entry:
@@ -148,7 +148,7 @@ class RankSync:
         """Starts all that the other ranks may start before their next exchange."""
         self._launch()
         while self._replay is not None and self._replay.due:
-            self._stand_in(self._replay)
+            self._start_dummy(self._replay)
 
     # Agreeing
 
@@ -164,7 +164,7 @@ class RankSync:
     def require_all(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
         """As `check`, but it also raises if the other ranks are held up at a later point, such as a barrier."""
         while Vote.ABSENT in (union := self.check(op, votes | Vote.OPTIONAL).votes):
-            if self.presence.has_gone_alone():  # else the deputies came for another rank's read
+            if self.presence.has_gone_alone():  # else the proxies came for another rank's read
                 raise RankMismatchError(
                     f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`."
                 )

@@ -3,8 +3,8 @@
 Note [Schedules]
 An exchange blocks the host, and a pass has a hundred collectives. So once two passes have been alike, the first
 exchange of the next one also settles that all ranks replay the rest. Every rank then starts exactly those collectives,
-whatever its own path, so nothing can mix. A rank that skips a module stands in for its gather. One that needs something
-else, or raises, stands in for all that remain before it comes to an exchange.
+whatever its own path, so nothing can mix. A rank that skips a module starts a dummy gather. One that needs something
+else, or raises, starts dummies for all that remain before it comes to an exchange.
 
 A pass is a forward, a backward, or a forward with the reducing backward that follows it. The program's own code runs
 between those two, and may start collectives. So a rank owes the backward's only once it or another rank has begun it.
@@ -58,7 +58,7 @@ class Schedules:
 
     def __init__(self) -> None:
         self._latest: dict[Hashable, Schedule] = {}
-        self._pause = self._next_pause = 0  # passes without a forecast, because standing in has wasted traffic
+        self._pause = self._next_pause = 0  # passes without a forecast, because dummies have wasted traffic
 
     def forecast(self, kind: Hashable, position: int) -> Schedule | None:
         if self._pause:
@@ -116,7 +116,7 @@ class Fit(enum.Enum):
     """How well a schedule has suited one rank."""
 
     EXACTLY = enum.auto()
-    WITH_STAND_INS = enum.auto()
+    WITH_DUMMIES = enum.auto()
     NOT = enum.auto()  # it has needed an exchange on the way
 
 

@@ -94,7 +94,7 @@ class Gradients(GradientReader):
             for layout, part in zip(bucket.layouts, parts, strict=True):
                 store = window.reducer.reduced.own_part(layout)
                 store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
-        window.reducer.shelf.publish()
+        window.reducer.served.publish()
         window.hooks.edited.update(own.layouts.values())
         self._rules.note_addition()
 

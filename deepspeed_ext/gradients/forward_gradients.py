@@ -100,9 +100,9 @@ def _shaped_like(param: torch.Tensor, grad: torch.Tensor) -> Iterator[None]:
         yield
         return
     empty = param.data
-    param.data = stand_in = empty.new_full((), torch.nan).expand(grad.shape)
+    param.data = placeholder = empty.new_full((), torch.nan).expand(grad.shape)
     try:
         yield
     finally:
-        if param.data_ptr() == stand_in.data_ptr():  # or it has been gathered meanwhile
+        if param.data_ptr() == placeholder.data_ptr():  # or it has been gathered meanwhile
             param.data = empty

@@ -144,7 +144,7 @@ class LazyGradView(ParamGradView):
             layout.param.grad = self._shown[layout] = kept
 
     def _note_edit(self, layouts: list[ShardLayout]) -> None:
-        self.window.reducer.shelf.publish()
+        self.window.reducer.served.publish()
         self.window.hooks.edited.update(layouts)
 
 

@@ -235,7 +235,7 @@ class GradientReader:
         if not needs_all and not any(each._holds_unreduced() for each in readers):
             result, described, detail = prepare()
             if not any(each._holds_unreduced() for each in readers):  # the program may have added to `.grad`
-                op = Op(Kind.READ, f"{call}({described})", *(each._reducer.shelf.number for each in readers))
+                op = Op(Kind.READ, f"{call}({described})", *(each._reducer.served.number for each in readers))
                 votes = rank_sync.check(op, Vote.OPTIONAL | Vote.READS).votes
                 if Vote.READS_UNREDUCED not in votes or rank_sync.presence.is_behind_the_callers():
                     return result, [detail], Vote.ALONE in votes

@@ -68,13 +68,13 @@ class WindowValues:
 
     def _measure_alone(self, layouts: list[ShardLayout]) -> list[list[float]]:
         """Each rank measures its own parts, so only the figures travel."""
-        reduced, shelves = self._reducer.reduced, self._comm.rank_sync.presence.shelves
+        reduced, shard_server = self._reducer.reduced, self._comm.rank_sync.presence.shard_server
         own = [reduced.get(each) if each.replicated else reduced.own_part(each) for each in layouts]
         parts = [reduced.own_part(each) if part is None else part for each, part in zip(layouts, own, strict=True)]
         table = measure(parts, self._comm, detailed=True).tolist()
         rows = {each.index: [row] for each, row in zip(layouts, table, strict=True)}
         sharded = {each.index: each for each in layouts if not each.replicated}
-        for index, theirs in shelves.summaries(self._reducer.shelf, holders_of(sharded)):
+        for index, theirs in shard_server.summaries(self._reducer.served, holders_of(sharded)):
             rows[index] += theirs
         return [join_rows(torch.tensor(each, dtype=torch.float64, device="cpu")).tolist() for each in rows.values()]
 
@@ -82,7 +82,7 @@ class WindowValues:
     def gather_alone(self, layouts: list[ShardLayout]) -> dict[ShardLayout, torch.Tensor]:
         sharded = {each.index: each for each in layouts if not each.replicated}
         own = list(map(self._reducer.reduced.own_part, sharded.values()))
-        wholes = read_alone(sharded, own, self._reducer.shelf, self._comm.rank_sync, self._comm.device, torch.float32)
+        wholes = read_alone(sharded, own, self._reducer.served, self._comm.rank_sync, self._comm.device, torch.float32)
         found = self.gather([each for each in layouts if each.replicated], False, lambda ranks: None)
         scale = 1 / self._window.storage.loss_scale()
         return found | {each: whole.mul_(scale) for each, whole in zip(sharded.values(), wholes, strict=True)}

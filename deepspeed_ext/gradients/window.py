@@ -178,7 +178,7 @@ class Window:
         """Make `wholes` the window's gradients."""
         with self.borrow_grads():
             self.reducer.overwrite(wholes, self.storage.loss_scale())
-            self.reducer.shelf.publish()
+            self.reducer.served.publish()
             for layout in wholes:
                 self.view.stop_withholding(layout)
         self.hooks.edited.update(wholes)
@@ -233,7 +233,7 @@ class Window:
         if Vote.HAS_GRADIENTS in union:
             self.reducer.reduced.fill_missing(self.layouts)
             self.storage.publish()
-            self.reducer.shelf.publish()
+            self.reducer.served.publish()
             self.contents = Contents.REDUCED
             if self.synced_at[-1:] != [self.backwards]:
                 self.synced_at.append(self.backwards)

@@ -27,13 +27,13 @@ Hooks = Mapping[str, tuple[list[Any], list[Any]]]  # by member: those before its
 
 
 def miniature(
-    tree: OptimizerTree, stand_ins: Mapping[torch.Tensor, torch.Tensor], hooks: Hooks, with_state: bool = True
+    tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor], hooks: Hooks, with_state: bool = True
 ) -> OptimizerTree:
-    """Copies the groups in which some parameter has a stand-in. The copy gets copies of `hooks`, and no others."""
+    """Copies the groups in which some parameter has a substitute. The copy gets copies of `hooks`, and no others."""
     for member in tree.members.values():
         if hasattr(member, "__del__"):
             raise TypeError(f"{type(member).__name__} holds resources that a copy would share")
-    copier = _Copier(tree, stand_ins, with_state)
+    copier = _Copier(tree, substitutes, with_state)
     for member in tree.members.values():
         copied = vars(copier.copy(member))
         for name, value in vars(member).items():
@@ -45,23 +45,23 @@ def miniature(
             small.members[path].register_step_pre_hook(copier.copy_hook(hook))
         for hook in after:
             small.members[path].register_step_post_hook(copier.copy_hook(hook))
-    small.keep_only(set(stand_ins.values()))
+    small.keep_only(set(substitutes.values()))
     for member in small.members.values():
         member.param_groups[:] = [group for group in member.param_groups if group["params"]]
     return small
 
 
 class _Copier:
-    def __init__(self, tree: OptimizerTree, stand_ins: Mapping[torch.Tensor, torch.Tensor], with_state: bool) -> None:
+    def __init__(self, tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor], with_state: bool) -> None:
         params = [param for group in tree.groups().values() for param in group["params"]]
-        absent = {param: torch.nn.Parameter(torch.empty(0)) for param in params if param not in stand_ins}
-        self._known: dict[int, Any] = {id(param): other for param, other in {**absent, **stand_ins}.items()}
+        absent = {param: torch.nn.Parameter(torch.empty(0)) for param in params if param not in substitutes}
+        self._known: dict[int, Any] = {id(param): other for param, other in {**absent, **substitutes}.items()}
         self._ids = {key: id(other) for key, other in self._known.items()}
         self._known |= {id(member): object.__new__(type(member)) for member in tree.members.values()}
         self._depth = 0
         for path, table in tree.tables().items():
             if is_state(path):
-                self._copy_state(table, stand_ins if with_state else {})
+                self._copy_state(table, substitutes if with_state else {})
 
     def copy(self, value: Any) -> Any:
         return rebuilt(value, self._copy_leaf, self._known, always=True)
@@ -81,18 +81,18 @@ class _Copier:
         copied.__kwdefaults__ = self.copy(hook.__kwdefaults__)
         return copied
 
-    def _copy_state(self, table: dict[Any, Any], stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    def _copy_state(self, table: dict[Any, Any], substitutes: Mapping[torch.Tensor, torch.Tensor]) -> None:
         """A constructor may have made state already. If it cannot be shrunk, the optimizer must make it anew."""
         copied = self._known[id(table)] = copy.copy(table)
         copied.clear()
         for key, state in table.items():
             if not isinstance(key, torch.Tensor):
                 copied[key] = self.copy(state)
-            elif key in stand_ins and isinstance(state, dict):
+            elif key in substitutes and isinstance(state, dict):
                 large = {name: v for name, v in state.items() if isinstance(v, torch.Tensor) and v.numel() != 1}
                 if all(value.shape == key.shape for value in large.values()):
-                    shrunk = {name: _shrunk(value, stand_ins[key]) for name, value in large.items()}
-                    copied[stand_ins[key]] = {n: shrunk[n] if n in shrunk else self.copy(v) for n, v in state.items()}
+                    shrunk = {name: _shrunk(value, substitutes[key]) for name, value in large.items()}
+                    copied[substitutes[key]] = {n: shrunk[n] if n in shrunk else self.copy(v) for n, v in state.items()}
 
     def _copy_leaf(self, value: Any) -> Any:
         if type(value) is int:

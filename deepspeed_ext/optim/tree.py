@@ -93,15 +93,15 @@ class OptimizerTree:
     def has_step_hooks(self) -> bool:
         return any(any(step_hooks_of(member)) for member in self.members.values())
 
-    def replace_params(self, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        """Wherever the optimizer refers to them, even by id. Parameters with no stand-in leave their groups."""
-        known: dict[int, Any] = {id(param): stand_in for param, stand_in in stand_ins.items()}
-        ids = {key: id(stand_in) for key, stand_in in known.items()}
+    def replace_params(self, substitutes: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Wherever the optimizer refers to them, even by id. Parameters with no substitute leave their groups."""
+        known: dict[int, Any] = {id(param): substitute for param, substitute in substitutes.items()}
+        ids = {key: id(substitute) for key, substitute in known.items()}
 
         def convert(value: Any) -> Any:
             return ids.get(value, value) if type(value) is int else value
 
-        self.keep_only(stand_ins)
+        self.keep_only(substitutes)
         states = [table for path, table in self.tables().items() if is_state(path)]
         for shared in [*self.groups().values(), *states]:  # others refer to these, so they change in place
             entries = dict(rebuilt(shared, convert, known))

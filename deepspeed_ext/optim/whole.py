@@ -21,9 +21,9 @@ _FAILED, _IDLE = 1, 2  # at the end of a step; an idle rank owns no parameter
 
 
 class WholeOptimizer:
-    """Takes the optimizer over: its groups then hold stand-ins for this rank's parameters, in their true shapes.
+    """Takes the optimizer over: its groups then hold placeholders for this rank's parameters, in their true shapes.
 
-    A stand-in has weights and a gradient only while it is stepped, and reads as NaN otherwise.
+    A placeholder has weights and a gradient only while it is stepped, and reads as NaN otherwise.
     """
 
     def __init__(
@@ -52,12 +52,12 @@ class WholeOptimizer:
         self.written: dict[Address, int] = {}  # the step that last wrote each shared value on this rank
 
         self._nan = torch.full((), torch.nan, dtype=torch.float32, device=device)
-        stand_ins = {layout: self._nan.expand(layout.shape).detach().requires_grad_() for layout in layouts}
-        self.own = {layout: stand_ins[layout] for layout in layouts if self.owners[layout] == layout.group.rank}
-        for layout, stand_in in stand_ins.items():
-            vars(stand_in).update(tree.tags_of(layout.param))
+        placeholders = {layout: self._nan.expand(layout.shape).detach().requires_grad_() for layout in layouts}
+        self.own = {layout: placeholders[layout] for layout in layouts if self.owners[layout] == layout.group.rank}
+        for layout, placeholder in placeholders.items():
+            vars(placeholder).update(tree.tags_of(layout.param))
         self._take_over_state(layouts)
-        tree.replace_params({layout.param: stand_in for layout, stand_in in stand_ins.items()})
+        tree.replace_params({layout.param: placeholder for layout, placeholder in placeholders.items()})
         tree.keep_only(set(self.own.values()))
 
     def step(
@@ -136,7 +136,7 @@ class WholeOptimizer:
         factor: torch.Tensor | None,
         frozen: Container[torch.Tensor],
     ) -> set[torch.Tensor]:
-        """Returns the stand-ins to step. Gradients come first, so that those in 16 bits are gone in time."""
+        """Returns the placeholders to step. Gradients come first, so that those in 16 bits are gone in time."""
         own_grads = exchange.gather(assignments, grads)
         for layout, grad in own_grads.items():
             own_grads[layout] = grad = grad.to(self.device, torch.float32)
@@ -150,10 +150,10 @@ class WholeOptimizer:
     def _empty(self, assignments: Sequence[Assignment], weights: Tensors) -> None:
         wholes = {}
         for layout in (each.own for each in assignments if each.own is not None):
-            stand_in = self.own[layout]
-            stand_in.grad = None
-            wholes[layout] = stand_in.data.to(weights[layout]).contiguous()
-            stand_in.data = self._nan.expand(layout.shape)
+            placeholder = self.own[layout]
+            placeholder.grad = None
+            wholes[layout] = placeholder.data.to(weights[layout]).contiguous()
+            placeholder.data = self._nan.expand(layout.shape)
         exchange.scatter(assignments, wholes, weights)
 
     def _run_hooks_alone(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..comm.rank_sync import RankSync
-from ..comm.shelves import Shelf
+from ..comm.shard_server import ServedShards
 from ..ops.kernels import Kernels
 from .bucket import Bucket, fill_buckets
 from .layout import ShardLayout
@@ -70,15 +70,15 @@ def gather_rest(
 def read_alone(
     layouts: Mapping[int, ShardLayout],
     own: list[torch.Tensor],
-    shelf: Shelf,
+    served: ServedShards,
     rank_sync: RankSync,
     device: torch.device,
     dtype: Any,
 ) -> list[torch.Tensor]:
-    """Whole tensors without a collective, from this rank's `own` parts and those on the other ranks' shelves."""
+    """Whole tensors without a collective, from this rank's `own` parts and those that the other ranks serve."""
     wholes = {n: torch.empty(x.numel, dtype=dtype or x.comm_dtype, device=device) for n, x in layouts.items()}
     mine = ((torch.distributed.get_rank(), number, part) for number, part in zip(layouts, own, strict=True))
-    for rank, number, part in itertools.chain(mine, rank_sync.presence.shelves.read(shelf, holders_of(layouts))):
+    for rank, number, part in itertools.chain(mine, rank_sync.presence.shard_server.read(served, holders_of(layouts))):
         start, stop = layouts[number].range_of(layouts[number].group.ranks.index(rank))
         wholes[number][start:stop].copy_(part[: stop - start])
     return [wholes[number].view(layout.shape) for number, layout in layouts.items()]

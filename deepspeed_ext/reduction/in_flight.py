@@ -31,7 +31,7 @@ class _InFlight(NamedTuple):
     bucket: Bucket
     flat: torch.Tensor
     finish: Wait
-    is_own: bool = True  # or this rank only stands in
+    is_own: bool = True  # or it is a dummy
 
 
 class _Packing(NamedTuple):
@@ -108,7 +108,7 @@ class BucketQueue:
         self._early.clear()
 
     def finish_own(self) -> None:
-        """The other ranks may not finish one that this rank stands in for until it has come to them."""
+        """The other ranks may not finish a dummy of this rank's until it has come to them."""
         if all(each.is_own for each in self._in_flight):
             self.finish()
 

@@ -23,7 +23,7 @@ from ..comm.context import CommContext, Pacing
 from ..comm.foreign import foreign_total
 from ..comm.ops import Agreed, Kind, Op, Vote
 from ..comm.schedule import Entry, Launcher, Schedules
-from ..comm.shelves import Shelf
+from ..comm.shard_server import ServedShards
 from ..ops.reference import STATS_COLUMNS
 from .bucket import Bucket, fill_buckets
 from .in_flight import BucketQueue, Observer
@@ -54,7 +54,7 @@ class Reducer:
         self._plans: dict[int, list[Bucket]] = {}
         self._planned = 0
         self._ops: dict[Kind, Op] = {}
-        self.shelf = _shelf_of(self.layouts, self.reduced, comm)
+        self.served = _serve(self.layouts, self.reduced, comm)
 
     def add(self, layouts: list[ShardLayout]) -> None:
         self.layouts += layouts
@@ -160,7 +160,7 @@ class Reducer:
     def clear(self) -> None:
         """Forget the window. A bucket under way is seen through first, because the other ranks count on it."""
         self._queue.finish_own()
-        self.shelf.withdraw()
+        self.served.withdraw()
         self.local.clear()
         self.reduced.forget(self.layouts)
         self.syncing, self._paced_numel = False, 0
@@ -214,7 +214,7 @@ class Reducer:
     @without_graph
     def _launch(self, item: tuple[Bucket, bool]) -> None:
         bucket, any_rank_observes = item
-        self.shelf.withdraw()
+        self.served.withdraw()
         (self._queue.launch if self.syncing else self._queue.launch_zeros)(bucket, self._observer, any_rank_observes)
         self.buckets_reduced += 1
 
@@ -231,7 +231,7 @@ class Reducer:
         return self._plans[members]
 
 
-def _shelf_of(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommContext) -> Shelf:
+def _serve(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommContext) -> ServedShards:
     def summarize(pieces: Iterable[torch.Tensor]) -> list[list[float]]:
         rows = []
         for piece in pieces:
@@ -240,9 +240,9 @@ def _shelf_of(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommConte
             rows += row.tolist()
         return rows
 
-    shelf = Shelf("gradients", comm.streams, lambda index: reduced.peek(layouts[index]), summarize)
-    comm.rank_sync.presence.shelves.add(shelf, comm.device)
-    return shelf
+    served = ServedShards("gradients", comm.streams, lambda index: reduced.peek(layouts[index]), summarize)
+    comm.rank_sync.presence.shard_server.add(served, comm.device)
+    return served
 
 
 def set_bits(bits: int) -> Iterator[int]:

@@ -347,7 +347,7 @@ class Engine(DeepSpeedEngine):
                 training.changes.take_over_writes()
             training.changes.forget_writes()
         if training.fetcher is not None:
-            training.fetcher.gatherer.transport.shelf.publish()
+            training.fetcher.gatherer.transport.served.publish()
         return path, client_state
 
 

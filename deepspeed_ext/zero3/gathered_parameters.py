@@ -83,4 +83,4 @@ def _partition(
         fetcher.pin([needed])
     fetcher.gatherer.evict(each for param in params if (each := fetcher.gatherer.of.get(param)) and not each.is_whole)
     if is_written:
-        fetcher.gatherer.transport.shelf.publish()
+        fetcher.gatherer.transport.served.publish()

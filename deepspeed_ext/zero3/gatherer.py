@@ -99,7 +99,7 @@ class ParamGatherer:
                         each.install(torch.empty(each.layout.shape, dtype=each.param.dtype, device=self._comm.device))
                 self.transport.start_flat(bucket)([each.uncovered().data for each in members])
         self.evict(each for each in params if each.route is Route.DEEPSPEEDS)
-        self.transport.shelf.publish()
+        self.transport.served.publish()
 
     # Agreeing with the other ranks
 
@@ -157,11 +157,11 @@ class ParamGatherer:
         kept = [each for each in members if each.bit & self._wanted]
         if len(kept) == len(members):
             return self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)))
-        with plain_tensors():  # a stand-in, which takes one bucket for a moment
+        with plain_tensors():  # a dummy, which takes one bucket for a moment
             self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)), at_once=True)
 
     def _gather_by_deepspeed(self, agreed: Agreed) -> None:
-        """No rank can stand in for that, so it is never replayed."""
+        """That has no dummy, so it is never replayed."""
         if params := self._listed(agreed.members >> 2 * len(self.params)):
             self._rank_sync.forget_pass()
             self._start_deepspeeds(params)

@@ -43,7 +43,7 @@ class ModelOnUse(Exposure):
         return whole
 
     def note_write(self) -> None:
-        self._gatherer.transport.shelf.publish()
+        self._gatherer.transport.served.publish()
 
     def begin_pass(self) -> None:
         take_back_loans()

@@ -10,7 +10,7 @@ import torch
 
 from .._torch import inside_func_transform, outside_func_transforms
 from ..comm.context import CommContext
-from ..comm.shelves import Shelf
+from ..comm.shard_server import ServedShards
 from ..ops.kernels import NATIVE_DTYPES
 from ..reduction.bucket import Bucket
 from ..reduction.gather import gather_buckets, gather_rest, read_alone, start_gather
@@ -35,12 +35,12 @@ def _outside_modes() -> Iterator[None]:
 
 
 class Transport:
-    """Owns the shelf from which other ranks read this one's partitions, and the early reads from disk."""
+    """Owns the partitions that this rank serves to the others, and the early reads from disk."""
 
     def __init__(self, params: list[ZeroParam], comm: CommContext, bucket_size: int) -> None:
         self._comm, self._bucket_size = comm, bucket_size
         self._reads = disk.ReadAhead() if any(each.is_on_disk for each in params) else None
-        self.shelf = _shelf_of([weakref.ref(each.param) for each in params], comm)
+        self.served = _serve([weakref.ref(each.param) for each in params], comm)
 
     def buckets(self, params: list[ZeroParam]) -> list[Bucket]:
         """In the order of `params`. The kernels take floats only, so any other tensor travels by itself."""
@@ -80,7 +80,7 @@ class Transport:
     def read_alone(self, params: list[ZeroParam]) -> list[torch.Tensor]:
         layouts = {each.index: each.layout for each in params}
         own = [disk.partition_of(each.param) for each in params]
-        return read_alone(layouts, own, self.shelf, self._comm.rank_sync, self._comm.device, dtype=None)
+        return read_alone(layouts, own, self.served, self._comm.rank_sync, self._comm.device, dtype=None)
 
     def read_ahead(self, upcoming: Callable[[], Iterable[ZeroParam]]) -> None:
         """Starts reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""
@@ -110,16 +110,16 @@ class Transport:
         return gather_rest(bucket, flat, self._comm.kernels)
 
 
-def _shelf_of(params: list["weakref.ref[Any]"], comm: CommContext) -> Shelf:
+def _serve(params: list["weakref.ref[Any]"], comm: CommContext) -> ServedShards:
     """It lasts as long as the model, because another rank may read on after this one has destroyed its engine."""
 
     def look_up(index: int) -> torch.Tensor | None:
         param = params[index]()
         return param if param is None else disk.peek(param)
 
-    shelf = Shelf("weights", comm.streams, look_up, None)
-    comm.rank_sync.presence.shelves.add(shelf, comm.device)
-    shelf.publish()
+    served = ServedShards("weights", comm.streams, look_up, None)
+    comm.rank_sync.presence.shard_server.add(served, comm.device)
+    served.publish()
     for first in params[:1]:
-        weakref.finalize(first(), shelf.withdraw).atexit = False
-    return shelf
+        weakref.finalize(first(), served.withdraw).atexit = False
+    return served

@@ -19,7 +19,7 @@ from .. import _torch
 from ..comm.group import CommGroup, Run
 from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
-from ..comm.shelves import Shelf
+from ..comm.shard_server import ServedShards
 from ..comm.streams import Streams
 from ..comm.world import name_world, one_per_world
 from ..errors import UnsupportedError
@@ -290,13 +290,13 @@ class Covered(nn.Parameter):
 
 
 class _Unowned:
-    """Provides the weights that no engine has. Owns the shelf from which other ranks read them alone."""
+    """Provides the weights that no engine has. Serves their shards to ranks that read alone."""
 
     def __init__(self, group: CommGroup, device: torch.device) -> None:
         self._rank_sync = RankSync.of(group)
         self._weights: weakref.WeakValueDictionary[int, WeightOnUse] = weakref.WeakValueDictionary()
-        self._shelf = Shelf("weights", Streams(device), self._look_up, None)
-        self._rank_sync.presence.shelves.add(self._shelf, device)
+        self._served = ServedShards("weights", Streams(device), self._look_up, None)
+        self._rank_sync.presence.shard_server.add(self._served, device)
         self._rank_sync.check(Op(Kind.START))  # from here on, the ranks can ask each other
 
     @staticmethod
@@ -314,10 +314,10 @@ class _Unowned:
             if Vote.ALONE not in self._rank_sync.check(Op(Kind.GATHER, number), Vote.OPTIONAL | Vote.READS).votes:
                 return weight.group.stack(own).view(-1)[: param.ds_numel].view(weight.shape)
             layouts = {number: ShardLayout(param, weight.shape, weight.group, own.dtype)}
-            return read_alone(layouts, [own], self._shelf, self._rank_sync, weight.device, None)[0]
+            return read_alone(layouts, [own], self._served, self._rank_sync, weight.device, None)[0]
 
     def note_write(self) -> None:
-        self._shelf.publish()
+        self._served.publish()
 
     def _look_up(self, number: int) -> torch.Tensor | None:
         return None if (weight := self._weights.get(number)) is None else disk.peek(weight.param)

@@ -68,7 +68,7 @@ def never_catch_up(own, tally):
     return ballot.Move.ASK_AGAIN if move is ballot.Move.CATCH_UP else move
 
 
-def end_forward_without_standing_in(self, expects_backward):
+def end_forward_without_dummies(self, expects_backward):
     self._pass.part = rank_sync.Part.BETWEEN
 
 
@@ -87,7 +87,7 @@ def end_forward_without_standing_in(self, expects_backward):
             "deadlock",
         ),
         (
-            (RankSync, "end_forward", end_forward_without_standing_in),
+            (RankSync, "end_forward", end_forward_without_dummies),
             ("skips the last block", 2, "NCCL", True),
             "match",
         ),

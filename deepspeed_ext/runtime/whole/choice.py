@@ -113,9 +113,9 @@ def _try_hooks_alone(optimizer: Any, shapes: list[torch.Size]) -> Verdict:
     if not shapes or not any(step_hooks_of(optimizer)):
         return Verdict(Needs.ELEMENTS)
     params: Any = {torch.nn.Parameter(torch.empty(0, device="cpu")): shape for shape in [*dict.fromkeys(shapes)] * 2}
-    stand_in = torch.optim.AdamW(params)
-    vars(stand_in).update({name: value for name, value in vars(optimizer).items() if is_hook_table(name, value)})
-    return try_out(OptimizerTree(stand_in), params, torch.device("cpu"))
+    substitute = torch.optim.AdamW(params)
+    vars(substitute).update({name: value for name, value in vars(optimizer).items() if is_hook_table(name, value)})
+    return try_out(OptimizerTree(substitute), params, torch.device("cpu"))
 
 
 def _is_deepspeeds_elementwise(optimizer: Any) -> bool:
