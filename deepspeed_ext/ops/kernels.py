@@ -9,9 +9,10 @@ import torch
 
 from ..errors import KernelError
 from ..log import warn
-from . import build, fallback, reference, self_check
+from . import adam, build, fallback, reference, self_check
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_take_written = adam.take_written
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Kernels:
     unflatten: Callable[..., None]
     transfer: Callable[..., None]
     measure: Callable[..., None]
+    adam: Callable[..., None] = adam.adam
+    take_written: Callable[..., None] = _take_written
 
     @classmethod
     def of(cls, namespace: Any, native: bool) -> "Kernels":
