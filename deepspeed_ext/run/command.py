@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import hjson
@@ -12,8 +11,10 @@ import hjson
 from ..config.orders import VARIABLE, Orders
 from ..config.settings import BLOCK, read_settings
 from ..errors import ArgumentError
+from .exports import forget_orders, with_our_site
 
 _PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_SI_KERNEL = 0x80
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell's
 
 
@@ -24,20 +25,17 @@ def run(command: list[str], assignments: list[str], step_hooks: list[str]) -> in
     with tempfile.TemporaryDirectory(prefix="deepspeed-ext-") as folder:
         orders = Orders(dict(map(_parsed, assignments)), step_hooks, os.getcwd(), f"{folder}/engine")
         read_settings({BLOCK: orders.applied_to({})})
-        paths = filter(None, [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")])
+        ours = {VARIABLE: orders.encoded(), "PYTHONPATH": with_our_site(os.environ.get("PYTHONPATH", ""))}
         try:
-            status = _supervise(
-                command, os.environ | {VARIABLE: orders.encoded(), "PYTHONPATH": os.pathsep.join(paths)}
-            )
+            status = _supervise(command, os.environ | ours)
         except OSError as error:
             print(f"deepspeed-ext: cannot start {command[0]!r}: {error.strerror}.", file=sys.stderr)
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        forget_orders()
         if not os.path.exists(orders.receipt):
-            print(
-                "deepspeed-ext: no engine was built on this machine. The command must turn DeepSpeed on itself, and "
-                "keep PYTHONPATH for the processes that it starts.",
-                file=sys.stderr,
-            )
+            advice = "The command must turn DeepSpeed on itself, and keep PYTHONPATH for the processes that it starts."
+            why = f"The command failed with status {status}." if status else advice
+            print(f"deepspeed-ext: no engine was built on this machine. {why}", file=sys.stderr)
     return status
 
 
@@ -60,11 +58,18 @@ def _supervise(command: list[str], environment: dict[str, str]) -> int:
         )
         while True:
             arrived = signal.sigwaitinfo(awaited)
-            if arrived.si_signo != signal.SIGCHLD:
-                if arrived.si_pid:  # the terminal has sent its own to the command too
-                    os.kill(child, arrived.si_signo)
-            elif (ended := os.waitpid(child, os.WNOHANG))[0]:
-                status = os.waitstatus_to_exitcode(ended[1])
-                return status if status >= 0 else 128 - status
+            if arrived.si_signo == signal.SIGCHLD:
+                # A container's first process inherits every orphan, and must bury it.
+                while (ended := os.waitpid(-1 if os.getpid() == 1 else child, os.WNOHANG))[0]:
+                    if ended[0] == child:
+                        status = os.waitstatus_to_exitcode(ended[1])
+                        return status if status >= 0 else 128 - status
+            elif not _has_reached_the_command(arrived):
+                os.kill(child, arrived.si_signo)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _has_reached_the_command(arrived: signal.struct_siginfo) -> bool:
+    """A terminal signals the whole process group, except that it tells only the session's leader of a hang-up."""
+    return arrived.si_code == _SI_KERNEL and not (arrived.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid())

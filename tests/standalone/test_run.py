@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
-from launching import PROGRAMS, free_port, output_of, run, started
+from launching import PROGRAMS, ROOT, free_port, output_of, run, started
 
 from deepspeed_ext.cli import main
-from deepspeed_ext.config.orders import Orders
+from deepspeed_ext.config.orders import VARIABLE, Orders
 
 RUN = ["deepspeed-ext", "run"]
 STACK = """
@@ -37,6 +38,8 @@ def on_two_nodes(folder):
     (folder / "hostfile").write_text("first slots=1\nsecond slots=1\n")
     (folder / "pdsh").write_text(PDSH)
     (folder / "pdsh").chmod(0o755)
+    stale = Orders({"monitor.every": 3}, [], "", "").encoded()  # as accelerate leaves them
+    (folder / ".deepspeed_env").write_text(f"PYTHONPATH={folder}/own:{ROOT}\n{VARIABLE}={stale}\n")
     address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     return [
         "env",
@@ -73,10 +76,11 @@ def test_the_engine_its_keys_and_hooks_reach_every_rank(launcher, tmp_path):
         ],
     }[launcher]
     options = ["--set", "monitor.every=2", "--set", "monitor.path=my grads.jsonl", "--step-hook", "hooks:show"]
-    output = run([*RUN, *options, "--", *command, "own/stack.py"], cwd=tmp_path, PYTHONPATH=str(tmp_path / "own"))
+    output = run([*RUN, *options, "--", *command, "own/stack.py"], cwd=tmp_path, PYTHONPATH=f"{tmp_path}/own:{ROOT}")
     assert output.count("the engine is on, at ZeRO stage 2") == 1 and "no engine was built" not in output
     assert output.count("hook 0 4.243") == output.count("hook 1 4.243") == 4 and output.count("has run: True") == 2
     assert [json.loads(line)["step"] for line in (tmp_path / "my grads.jsonl").read_text().splitlines()] == [2, 4]
+    assert (tmp_path / ".deepspeed_env").read_text() == f"PYTHONPATH={tmp_path}/own:{ROOT}\n"
 
 
 @pytest.mark.slow
@@ -94,7 +98,8 @@ def test_the_orders_need_no_quoting_in_a_shell():
 def test_other_processes_load_nothing_and_the_status_is_passed_on():
     program = "import sys; sys.exit(3 + any(name.startswith(('deepspeed', 'torch')) for name in sys.modules))"
     with started([*RUN, "--", sys.executable, "-c", program]) as process:
-        assert "no engine was built" in output_of(process, succeeds=False) and process.returncode == 3
+        output = output_of(process, succeeds=False)
+    assert "failed with status 3" in output and "PYTHONPATH" not in output and process.returncode == 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
@@ -108,6 +113,43 @@ def test_signals_are_passed_on(number):
         assert process.wait() == 7
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs a namespace of process ids")
+def test_as_a_containers_entry_point():
+    program = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+orphan = int(os.popen("sleep 0.1 >&- & echo $!").read())
+try:
+    for _ in range(600):
+        time.sleep(0.05), os.kill(orphan, 0)
+except ProcessLookupError:
+    print("the orphan is buried", flush=True)
+    time.sleep(30)
+"""
+    with started(["unshare", "--pid", "--fork", *RUN, "--", sys.executable, "-c", program]) as process:
+        assert "buried" in process.stdout.readline()
+        psutil.Process(process.pid).children()[0].terminate()
+        assert process.wait() == 7
+
+
+def test_a_terminals_interrupt_arrives_once_and_its_hang_up_arrives():
+    program = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, awaited := [signal.SIGINT, signal.SIGHUP])
+print(flush=True)
+print(first := signal.sigtimedwait(awaited, 30).si_signo, flush=True)
+sys.exit(10 * first + signal.sigtimedwait(awaited, 30).si_signo)
+"""
+    terminal, device = os.openpty()
+    on_it = ["sh", "-c", f'exec setsid --ctty --wait "$@" < {os.ttyname(device)}', "-"]
+    with started([*on_it, *RUN, "--", sys.executable, "-c", program]) as process:
+        process.stdout.readline()
+        os.write(terminal, b"\x03")
+        process.stdout.readline()
+        os.close(device), os.close(terminal)
+        assert process.wait() == 10 * signal.SIGINT + signal.SIGHUP
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -116,6 +158,7 @@ def test_signals_are_passed_on(number):
         (["--set", "monitor", "--", "true"], 1, "KEY=VALUE"),
         (["--step-hook", "hooks", "--", "true"], 1, "MODULE:FUNCTION"),
         (["--", "no-such-command"], 127, "cannot start 'no-such-command'"),
+        (["--", "true"], 0, "keep PYTHONPATH"),
         (["--", "sh", "-c", "kill -9 $$"], 137, "no engine"),
     ],
 )

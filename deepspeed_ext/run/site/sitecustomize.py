@@ -1,5 +1,6 @@
 """Python imports this at start under `deepspeed-ext run`. It loads nothing until the process imports DeepSpeed."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -28,6 +29,7 @@ class _PatchAfterImport:
                 if "deepspeed" in sys.modules and self in sys.meta_path:
                     sys.meta_path.remove(self)
                     __import__("deepspeed_ext").patch()
+                    __import__("deepspeed_ext.run.exports").run.exports.keep_our_exports()
             finally:
                 self.depth -= 1
 
@@ -45,5 +47,6 @@ def _run_the_users_own() -> None:
         spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _PatchAfterImport())
+if os.environ.get("PYTHON_DEEPSPEED_EXT_RUN"):  # a copy of PYTHONPATH can outlive the command
+    sys.meta_path.insert(0, _PatchAfterImport())
 _run_the_users_own()
