@@ -1,6 +1,5 @@
 """Reads a DeepSpeed config as people save it."""
 
-import codecs
 import io
 import json
 import math
@@ -40,16 +39,13 @@ _ADDED_BY_TRL = [
     f"zero_optimization.{key}"
     for key in ("reduce_bucket_size", "stage3_param_persistence_threshold", "stage3_prefetch_bucket_size")
 ]
-MOST_BYTES, MOST_LEVELS = 1 << 20, 100
+MOST_BYTES = 1 << 20
 
 _TEXT_KEY = re.compile(r"(^|_)(path|dir|file|folder|names?|key|project|team|group|workspace|select|modules|suffixes)$")
 _NUMBER = re.compile(r"[+-]?(\d{1,99}(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 _AUTO_IS_A_VALUE = re.compile(
     rf"^(pipeline|zero_optimization\.zenflow|expert_parallel|{BLOCK})\.|keep_in_fp32_modules$"
 )
-# Each byte that is not Unicode is read by itself, so that one in a comment spoils no other letter.
-_AS_WINDOWS_1252 = "deepspeed_ext.cp1252"
-codecs.register_error(_AS_WINDOWS_1252, lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end))  # type: ignore
 
 
 def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool) -> dict[str, Any]:
@@ -68,14 +64,17 @@ def load_config(source: Any) -> tuple[dict[str, Any], list[str]]:
 
     A dict that needs no mending is returned itself, because DeepSpeed's callers keep and change theirs.
     """
-    config = source if isinstance(source, Mapping) else _load(source)
+    autos: list[str] = []
+    try:
+        config = source if isinstance(source, Mapping) else _load(source)
+        mended = _mend(config, "", autos)
+    except RecursionError:
+        where = "" if isinstance(source, Mapping) else f" in {source}"
+        raise ConfigError(f"The config{where} is nested too deeply, or holds itself.") from None
     if not isinstance(config, Mapping):
         raise ConfigError(f"The config in {source} must be an object, not a {type(config).__name__}.")
     if not config and config is not source:
         raise ConfigError(f"The config file {source} is empty.")
-    _check_depth(config, "", 1)
-    autos: list[str] = []
-    mended = _mend(config, "", autos)
     return config if isinstance(config, dict) and repr(mended) == repr(dict(config)) else mended, autos
 
 
@@ -98,7 +97,7 @@ def _parse(data: bytes) -> Any:
     if len(data) > MOST_BYTES:
         line = data.count(b"\n", 0, MOST_BYTES) + 1
         raise ValueError(f"it passes the limit of {MOST_BYTES >> 20} MiB in line {line}.")
-    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors=_AS_WINDOWS_1252).read()
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="surrogateescape").read()
 
     def finite(number: str) -> float:
         if math.isinf(float(number)):
@@ -106,28 +105,18 @@ def _parse(data: bytes) -> Any:
         return float(number)
 
     try:
-        return hjson.loads(text, object_pairs_hook=dict_raise_error_on_duplicate_keys, parse_float=finite)
-    except RecursionError:
-        raise hjson.HjsonDecodeError(f"More than {MOST_LEVELS} levels of nesting", text, _too_deep_at(text)) from None
+        return hjson.loads(text, object_pairs_hook=_object, parse_float=finite)
     except IndexError:  # hjson has run off the end
         raise hjson.HjsonDecodeError("A comment or a string is not closed", text, len(text)) from None
 
 
-def _too_deep_at(text: str) -> int:
-    depth = 0
-    for bracket in re.finditer(r"[][{}]", text):
-        depth += 1 if bracket[0] in "[{" else -1
-        if depth > MOST_LEVELS:
-            return bracket.start()
-    return 0
-
-
-def _check_depth(value: Any, key: str, level: int) -> None:
-    if isinstance(value, Mapping | list | tuple):
-        if level > MOST_LEVELS:
-            raise ConfigError(f"Config key {key!r} has more than {MOST_LEVELS} levels of nesting.")
-        for inner, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            _check_depth(item, key or str(inner), level + 1)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A stray byte does no harm in a comment. In a value we could only guess its letter."""
+    for key, value in pairs:
+        texts = [key, *(value if isinstance(value, list) else [value])]
+        if any(isinstance(text, str) and re.search("[\ud800-\udfff]", text) for text in texts):
+            raise ValueError(f"the key {key!r} has a letter that is not Unicode, in {value!r:.60}. Save it as UTF-8.")
+    return dict_raise_error_on_duplicate_keys(pairs)
 
 
 def _mend(value: Any, path: str, autos: list[str]) -> Any:
@@ -186,4 +175,4 @@ def _check_types(config: dict[str, Any]) -> None:
             raise ConfigError(f'Config key "{key}" must be an object, not {value!r:.60}.')
     for key in _SWITCHES:
         if isinstance(value := config.get(key), str) and value not in ("", "auto"):
-            warn(f'the config key "{key}" is {value!r:.60}, which counts as true. Write true or false.')
+            raise ConfigError(f'Config key "{key}" must be true or false, not {value!r:.60}.')

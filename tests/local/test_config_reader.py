@@ -31,14 +31,15 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings(encoding, read):
     assert read(json.dumps(CLEAN, indent=1, ensure_ascii=False).replace("\n", "\r").encode(encoding)) == CLEAN
 
 
 WRONG = {
-    "More than 100 levels of nesting: line 2": '{\n"a": ' + "[" * 10_000 + "]" * 10_000 + "}",
-    "key 'a' has more than 100 levels": '{"a": ' + "[" * 150 + "]" * 150 + "}",
+    "config is nested too deeply": '{\n"a": ' + "[" * 10_000 + "]" * 10_000 + "}",
+    "'path' has a letter that is not Unicode.*UTF-8": json.dumps(CLEAN, ensure_ascii=False).encode("cp1252"),
+    "\"prescale_gradients\" must be true or false, not 'no'": '{"prescale_gradients": "no"}',
     "too large: line 3": '{\n\n"gradient_clipping": 1e999}',
     "not closed: line 2": '{"a": 1\n/* and so',
     "\"gradient_clipping\" must be a number, not 'n/a'": '{"gradient_clipping": "n/a"}',
@@ -61,13 +62,8 @@ def test_a_huge_file_and_a_dict_that_holds_itself(tmp_path):
         read_config(tmp_path / "long", False, False)
     config = {}
     config["fp16"] = config
-    with pytest.raises(ConfigError, match="'fp16' has more than 100 levels"):
+    with pytest.raises(ConfigError, match="holds itself"):
         read_config(config, False, False)
-
-
-def test_a_word_for_a_switch_gets_a_warning(read):
-    with pytest.warns(UserWarning, match="\"prescale_gradients\" is 'no', which counts as true"):
-        read('{"prescale_gradients": "no"}')
 
 
 VALUES = [None, True, -1, 0.5, 10**400, "", "auto", "1e999", "9" * 5000, "\x1b[2J\n", "\0", [], [[1]], {}, {"\x1b": 1}]
