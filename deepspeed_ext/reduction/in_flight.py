@@ -122,6 +122,9 @@ class BucketQueue:
         while in_flight and (keep is None or sum(each.flat.numel() for each in list(in_flight)[:-1]) > keep):
             in_flight.popleft().finish()
 
+    def buffers(self) -> list[torch.Tensor]:
+        return [*self._buffers.values(), *(each.flat for each in self._in_flight)]
+
     def release_buffers(self) -> None:
         self._buffers.clear()
 

@@ -169,6 +169,9 @@ class Reducer:
         """On all ranks together."""
         self._queue.drop_early_parts()
 
+    def buffers(self) -> list[torch.Tensor]:
+        return self._queue.buffers()
+
     def release_buffers(self) -> None:
         self._queue.release_buffers()
 
