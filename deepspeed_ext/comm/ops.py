@@ -44,6 +44,7 @@ class Vote(enum.IntFlag):
     HAS_GRADIENTS = enum.auto()
     HAS_STEP_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
+    NEEDS_NORM = enum.auto()  # none has been measured, or the gradients may have changed since
     HOLDS_UNREDUCED = enum.auto()
     NEEDS_WEIGHTS = enum.auto()
     OPTIONAL = enum.auto()  # if the ranks differ, this one goes on alone

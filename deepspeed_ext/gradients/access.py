@@ -76,6 +76,10 @@ class Gradients(GradientReader):
         window, kernels = self._window, self._comm.kernels
         own, others = self._request_with(other, "add", select, describe, is_write=True)
         window.sync(Op(Kind.ADD), Vote.HAS_GRADIENTS)
+        used = window.reducer.reduced.used
+        for name, source in others.layouts.items():  # ranks need not agree on what an unaveraged probe has used
+            is_used = other._reducer.reduced.is_used(source) or source.group.size != own.layouts[name].group.size
+            used |= is_used << own.layouts[name].index
         for bucket, names in self._grad_values.buckets(own):
             sources = [others.layouts[name] for name in names]
             parts = other._grad_values.parts(sources, unsynced=False)
@@ -94,6 +98,8 @@ class Gradients(GradientReader):
             for layout, part in zip(bucket.layouts, parts, strict=True):
                 store = window.reducer.reduced.own_part(layout)
                 store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
+        with window.borrow_grads():
+            window.reducer.reduced.used = used
         window.reducer.served.publish()
         window.hooks.edited.update(own.layouts.values())
         self._rules.note_addition()

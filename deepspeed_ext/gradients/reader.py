@@ -143,9 +143,15 @@ class GradientReader:
                 edited = {layout: layout.param.grad for layout in request.layouts.values() if writeback}
             device = self._comm.device
             if writeback:
+                reduced, local = self._reducer.reduced, self._reducer.local
+                op, count = Op(Kind.READ, f"{self._label}.gathered()"), len(self._window.layouts)
+                held = self._comm.rank_sync.check(op, members=reduced.used | local.held, most_members=count).members
+                unused = [each for each, g in edited.items() if g is None or not (held >> each.index & 1 or g.any())]
                 self._window.replace(
                     {each: torch.zeros(each.shape, device=device) if g is None else g for each, g in edited.items()}
                 )
+                with self._window.borrow_grads():
+                    reduced.set_used(unused, False)
 
     def save(self, folder: str | os.PathLike[str], select: Select = None) -> None:
         """Write the whole gradients to `folder` as safetensors files with an index."""

@@ -18,7 +18,7 @@ class Savepoint:
         self._local = {each: held.clone() for each in window.layouts if (held := local.get(each)) is not None}
         self._reduced = {layout: store.clone() for layout, store in reduced.filled(window.layouts).items()}
         self._backwards, self._synced_at = window.backwards, list(window.synced_at)
-        self._edited = set(window.hooks.edited)
+        self._edited, self._used = set(window.hooks.edited), reduced.used
         self._readings = {
             key: copy.deepcopy(reading, {id(reading.layouts): reading.layouts})
             for key, reading in local.readings.items()
@@ -37,6 +37,7 @@ class Savepoint:
             for layout, saved in self._reduced.items():
                 store = window.storage.stores[layout]
                 reduced.put(layout, store.copy_(saved) if reduced.get(layout) is None else store.add_(saved))
+        reduced.used |= self._used
         if self._reduced:
             window.storage.publish()
         for key, reading in self._readings.items():

@@ -1,12 +1,13 @@
 """The window's reduced gradients, in the buffers where the optimizer will look for them."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from .._torch import is_sole_owner
+from .._torch import is_sole_owner, multiply_each
 from ..comm.context import CommContext
 from .bucket import Bucket
 from .layout import ShardLayout
@@ -30,16 +31,41 @@ class ReducedGrads:
     def __init__(self, comm: CommContext, storage: Stores) -> None:
         self._comm, self._storage, self._stores = comm, storage, storage.stores
         self._filled: set[ShardLayout] = set()
+        self.used = 0  # a bit set, alike on all ranks: those that some rank has given a gradient. The others are zero.
+        self.factor = 1.0  # by which the stores are yet to be multiplied
+        self.is_clipped = False  # since anything was last added
+        self.is_as_clipped = False  # and nobody has been handed a store since
+        self._scaling = threading.Lock()  # against `peek`
         self._downloads: Any = None  # an event after the last copy to stores on the host
         # Taken on the device on the way there. None once someone else may have written to a store.
         self._squares: dict[ShardLayout, torch.Tensor] | None = {}
 
     def hand_out(self) -> None:
         """Before the host touches the stores, which may be offloaded."""
-        self._squares = None
-        if self._downloads is not None and not self._downloads.query():
-            self._downloads.synchronize()
-        self._downloads = None
+        self._squares, self.is_as_clipped = None, False
+        self._await_downloads()
+        if self.factor != 1:
+            self._apply_factor()
+
+    def is_used(self, layout: ShardLayout) -> bool:
+        return bool(self.used >> layout.index & 1)
+
+    def set_used(self, layouts: Iterable[ShardLayout], is_used: bool = True) -> None:
+        bits = sum({1 << layout.index for layout in layouts})
+        self.used = self.used | bits if is_used else self.used & ~bits
+
+    def clip(self, factor: float) -> None:
+        """Multiplies the stores, but only once someone asks for one. The update takes the `factor` as it is."""
+        self.factor *= factor
+        self.is_clipped = self.is_as_clipped = True
+
+    def unclipped(self) -> dict[ShardLayout, torch.Tensor]:
+        """All stores, for reading. They lack the `factor`."""
+        self._await_downloads()
+        return self._stores
+
+    def filled_of(self, layouts: Iterable[ShardLayout]) -> list[ShardLayout]:
+        return [layout for layout in layouts if layout in self._filled]
 
     def known_squares(self, layouts: Iterable[ShardLayout]) -> torch.Tensor | None:
         """Each filled store's sum of squares, if that spares the host a pass over offloaded ones."""
@@ -68,7 +94,11 @@ class ReducedGrads:
     def peek(self, layout: ShardLayout) -> torch.Tensor | None:
         """This rank's elements of a sharded gradient, for another thread."""
         store = self._stores.get(layout)
-        return None if store is None else store[: layout.stop - layout.start if layout in self._filled else 0]
+        if store is None:
+            return None
+        own = store[: layout.stop - layout.start if layout in self._filled else 0]
+        with self._scaling:
+            return own if self.factor == 1 else own.cpu() * self.factor
 
     def is_empty(self) -> bool:
         return not self._filled
@@ -85,6 +115,7 @@ class ReducedGrads:
         if whole is None:
             self._stores.pop(layout, None)
             self._filled.discard(layout)
+            self.set_used([layout], False)
         else:
             self._stores[layout] = whole
             self._filled.add(layout)
@@ -100,9 +131,11 @@ class ReducedGrads:
             self._stores[layout] = local
 
     def fill_missing(self, layouts: Iterable[ShardLayout]) -> None:
-        """A parameter that no rank used has a gradient of zeros."""
+        """The store of a parameter that no rank used reads as zeros."""
         self._storage.allocate()
         stores, filled = self._stores, self._filled
+        if len(filled) == len(self._stores) > 0 and not next(iter(stores)).replicated:
+            return
         missing = [each for each in layouts if each not in filled and (each in stores or each.param.requires_grad)]
         self.provide(missing)
         for layout in missing:
@@ -111,6 +144,9 @@ class ReducedGrads:
 
     def add(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None:
         """Add the reduced `flat` to the stores; copy it to those that hold nothing of this window yet."""
+        if self.is_clipped:
+            self.hand_out()
+            self.is_clipped = False
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
         rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:
@@ -131,6 +167,26 @@ class ReducedGrads:
         self.hand_out()
         self._filled.difference_update(layouts)
         self._squares = None if self._filled else {}
+
+    def clear(self) -> None:
+        self.factor, self.is_clipped, self.used = 1.0, False, 0
+        self.hand_out()
+        self._filled.clear()
+        self._squares = {}
+
+    def _await_downloads(self) -> None:
+        if self._downloads is not None and not self._downloads.query():
+            self._downloads.synchronize()
+        self._downloads = None
+
+    @torch.no_grad()
+    def _apply_factor(self) -> None:
+        with self._scaling:
+            if stores := [self._stores[layout] for layout in self._filled if layout in self._stores]:
+                multiply_each(stores, self.factor)
+            if self._comm.streams.exist:  # `peek` reads on another stream
+                self._comm.streams.record().synchronize()
+            self.factor = 1.0
 
     def _unflatten(self, flat: torch.Tensor, layouts: list[ShardLayout], rows: int, scale: float) -> None:
         stores, self._squares = [self._stores[layout] for layout in layouts], None

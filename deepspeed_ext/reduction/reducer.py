@@ -10,6 +10,9 @@ parameter, and one that arrives again is reduced again.
 If backward runs other collectives among the same ranks, a rank that called a round on its own could wait for one that
 is waiting for it. Such a reducer is *paced*: it calls rounds only at points that all ranks pass in the same order.
 
+A scheduled bucket also carries parameters that no rank has used. So in the last round of a pass each rank names, in
+the upper half of its bit set, the gradients that it has really sent. Their union is `ReducedGrads.used`.
+
 Once passes repeat, a schedule takes the place of all exchanges but the first and the last; see comm/schedule.py. A
 gradient that comes too late for its scheduled bucket goes with the last round.
 """
@@ -51,6 +54,7 @@ class Reducer:
         self._paced_numel = 0
         self._foreign_collectives: int | None = None
         self._large = 0  # those that fill a bucket by themselves
+        self._sent = 0  # this rank's own gradients since the last flush
         self._plans: dict[int, list[Bucket]] = {}
         self._planned = 0
         self._ops: dict[Kind, Op] = {}
@@ -115,8 +119,11 @@ class Reducer:
             votes |= Vote.COMMUNICATES
         try:
             self.local.absorb(for_keeps=False)
-            while Vote.MID_PASS in (union := self._round(op, votes, self.local.held)):
+            count, self._sent = len(self.layouts), self._sent | self.local.held
+            while Vote.MID_PASS in (agreed := self._round(op, votes, self.local.held | self._sent << count)).votes:
                 pass
+            union, self._sent = agreed.votes, 0
+            self.reduced.used |= agreed.members >> count
             self._queue.finish()
             self._queue.deliver_early_parts()
         finally:
@@ -155,6 +162,7 @@ class Reducer:
             self.reduced.forget(bucket.layouts)
             self.reduced.provide(bucket.layouts)
             self.reduced.add(bucket, flat, scale)
+        self.reduced.set_used(wholes)
         self.reduced.hand_out()  # the next may be on another stream
 
     def clear(self) -> None:
@@ -162,8 +170,8 @@ class Reducer:
         self._queue.finish_own()
         self.served.withdraw()
         self.local.clear()
-        self.reduced.forget(self.layouts)
-        self.syncing, self._paced_numel = False, 0
+        self.reduced.clear()
+        self.syncing, self._paced_numel, self._sent = False, 0, 0
 
     def drop_early_parts(self) -> None:
         """On all ranks together."""
@@ -181,24 +189,24 @@ class Reducer:
         ready = self.local.ready
         return ready if 2 * self._numel_of(ready & ~self._large) >= self.comm.bucket_size else ready & self._large
 
-    def _round(self, op: Op, votes: Vote, members: int) -> Vote:
+    def _round(self, op: Op, votes: Vote, members: int) -> Agreed:
         """See Note [Rounds]."""
         rank_sync, count = self.comm.rank_sync, len(self.layouts)
         op = self._ops.get(op.kind) or self._ops.setdefault(op.kind, Op(op.kind, engine=self.comm.engine_number))
         if op.kind is Kind.REDUCE and rank_sync.is_replaying() and self._follows(op, votes, members):
-            return Vote.MID_PASS
+            return Agreed(Vote.MID_PASS)
         if self._observer is not None and (observing := self._observer.op()) is not None:
             rank_sync.log(observing)
 
         def plan(agreed: Agreed) -> list[tuple[Bucket, bool]]:
-            union, members = agreed
+            union, members = agreed.votes, agreed.members & (1 << count) - 1
             if Vote.HOOKS_BUCKETS | Vote.MID_PASS in union:  # a hook must not get a gradient in instalments
                 unfinished = members & ~self.local.ready if Vote.MID_PASS in votes else 0
                 members &= ~rank_sync.check(op, Vote.NONE, unfinished, count).members
             return [(bucket, Vote.HOOKS_BUCKETS in union) for bucket in self._plan(members)]
 
         offer = Agreed(votes if self._observer is None else votes | Vote.HOOKS_BUCKETS, members)
-        return rank_sync.run(op, Launcher(plan, self._launch), offer, count).votes
+        return rank_sync.run(op, Launcher(plan, self._launch), offer, 2 * count)
 
     def _follows(self, op: Op, votes: Vote, members: int) -> bool:
         """Whether the schedule does for this round. A paced one may wait for the schedule's next reduction."""
@@ -218,7 +226,9 @@ class Reducer:
     def _launch(self, item: tuple[Bucket, bool]) -> None:
         bucket, any_rank_observes = item
         self.served.withdraw()
+        held = self.local.held
         (self._queue.launch if self.syncing else self._queue.launch_zeros)(bucket, self._observer, any_rank_observes)
+        self._sent |= held & ~self.local.held
         self.buckets_reduced += 1
 
     def _numel_of(self, members: int) -> int:

@@ -18,6 +18,7 @@ from ..gradients import phase
 from ..gradients.grad_norm import GradNormResult, NonFinite, measure_norm, trace_nonfinite
 from ..gradients.hooks import check_callable
 from ..gradients.phase import Phase
+from ..gradients.storage import InGrad
 from ..gradients.window import Contents, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
 from ..monitor.recorder import Outcome, Recorder, Update
@@ -26,6 +27,10 @@ from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
 from .join import Join
 from .model_changes import ModelChanges
+
+
+def _clipping_factor(norm: float, limit: float) -> float:
+    return min(limit / (norm + 1e-6), 1.0)
 
 
 class Updater:
@@ -53,6 +58,7 @@ class Updater:
         self.around_update: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._norm: GradNormResult | None = None
         self._discarded_norm = 0.0
+        self._before_clipping: GradNormResult | None = None  # by the program
         accumulation.before_discard = self._record_discarded
 
     @property
@@ -71,6 +77,23 @@ class Updater:
             return self._norm
         self._sync(Kind.CHECK_OVERFLOW)
         return measure_norm(self._window, self._model_parts, detailed=False)
+
+    def clip_norm(self, limit: float) -> float:
+        """Clips the window's gradients by their global norm, on all ranks. Returns the norm from before."""
+        window = self._window
+        self._accumulation.check_readable("clip_grad_norm_()")
+        self._sync(Kind.CHECK_OVERFLOW)
+        if not window.is_open:
+            return 0.0
+        result = self._before_clipping = measure_norm(window, self._model_parts, self._is_recorded())
+        norm = result.norm / window.storage.loss_scale()
+        window.reducer.reduced.clip(_clipping_factor(norm, limit) if result.is_finite else 1.0)
+        if window.storage.in_grad is InGrad.ALL:  # where the program holds the stores themselves
+            window.reducer.reduced.hand_out()
+        return norm
+
+    def _is_recorded(self) -> bool:
+        return self._recorder is not None and self._recorder.is_due(self._adapter.updates() + 1)
 
     def take_step(self, lr_kwargs: dict[str, Any] | None) -> None:
         with self.updating() as has_gradients:
@@ -142,7 +165,9 @@ class Updater:
 
     def _measure(self) -> GradNormResult:
         step = self._adapter.updates() + 1
-        is_recorded = self._recorder is not None and self._recorder.is_due(step)
+        is_recorded = self._is_recorded()
+        if self._window.reducer.reduced.is_clipped:
+            self._window.reducer.reduced.hand_out()
         result = measure_norm(self._window, self._model_parts, detailed=is_recorded)
         if not result.is_finite:
             self._report_nonfinite(step, result, is_recorded)
