@@ -31,7 +31,7 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
-    _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata nn.utils.clip_grad._clip_grads_with_norm_
+    _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata
     _C._functions.MmBackward0._raw_saved_mat2 _C._functions.AddmmBackward0._raw_saved_mat2
     _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
     ops.aten._linalg_det ops.aten._linalg_slogdet ops.aten._linalg_solve_ex
@@ -158,10 +158,6 @@ def may_be_in_function_forward() -> bool:
 def output_sizes(node: Any) -> list[int]:
     """The numbers of elements that the node's operation gave in forward."""
     return [torch.Size(each.shape).numel() for each in node._input_metadata]
-
-
-# What `clip_grad_norm_` looks up at each call, and hands its parameters, the limit and the norm.
-CLIPPING = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 
 
 def outside_func_transforms() -> Any:

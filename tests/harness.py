@@ -309,6 +309,10 @@ def weights(engine):
     return {name: deepspeed_ext.full_param(param).float().clone() for name, param in engine.module.named_parameters()}
 
 
+def is_whole(param):
+    return param.ds_status.name == "AVAILABLE"
+
+
 def masters_by_parameter(optimizer):
     if isinstance(optimizer, FP16_UnfusedOptimizer):
         for group, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):

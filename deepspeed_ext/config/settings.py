@@ -48,7 +48,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     kernels: Literal["native", "torch"] | None = Field(default=None, description='"native" or "torch"')
     on_nonfinite: OnNonfinite = Field(default="skip", description='"skip" or "raise"')
     call_timeout: StrictFloat | None = Field(default=None, gt=0, description="a positive number of seconds")
-    gather_on_use: StrictBool = Field(default=False, description="true or false")
+    gather_on_use: StrictBool = Field(default=True, description="true or false")
     monitor: MonitorSettings | None = None
     optimizer_layout: Literal["flat", "whole"] | None = Field(default=None, description='"flat" or "whole"')
 

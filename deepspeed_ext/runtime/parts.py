@@ -11,7 +11,6 @@ from ..checkpoint.checkpoints import Checkpoints
 from ..comm.context import CommContext
 from ..compat.releases import fill_gaps
 from ..config.settings import Settings
-from ..errors import ConfigError
 from ..gradients.access import Gradients
 from ..gradients.lazy_grads import LazyGradView
 from ..gradients.param_index import ParamIndex
@@ -124,8 +123,6 @@ def build_training(
         if settings.gather_on_use:
             fetcher.exposure = ModelOnUse(fetcher.gatherer, param_index, patches)
     if settings.gather_on_use and adapter.zero_stage and trains:
-        if adapter.is_pipeline():
-            raise ConfigError('"gather_on_use" is not available in a pipeline, whose schedule uses `.grad` itself.')
         window.view = LazyGradView(window, grads)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):

@@ -15,7 +15,7 @@ class Init(partition_parameters.Init):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         config = given.get("config") or given.get("config_dict_or_path")
-        self._gathers_on_use = config is not None and read_settings(load_config(config)[0]).gather_on_use
+        self._gathers_on_use = config is None or read_settings(load_config(config)[0]).gather_on_use
         super().__init__(*args, **kwargs)
         for module in given["module"].modules() if given.get("module") is not None else ():
             self._cover(module)

@@ -1,6 +1,5 @@
 """Code that takes gradients from `.grad`, where the engine may not have left them: other optimizers, and clipping."""
 
-import functools
 import inspect
 import math
 import weakref
@@ -9,13 +8,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._torch import CLIPPING
 from ..comm.agreement import agree_on_call
 from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Contents, Window
-from ..lazy import LazyTensor
 from ..log import WarnOnce
 from ..patching import Patches
 from ..zero3.params import has_partition
@@ -35,10 +32,6 @@ class OutsideTools:
                 tools.check_optimizer(optimizer)
 
         patches.add_hook(register_optimizer_step_pre_hook(before_step))
-        if adapter.zero_stage:
-            _watchers.add(self)
-            patches.on_undo(lambda: _watchers.discard(self))  # not `this`, which the garbage collector clears first
-            patches.set(*CLIPPING, functools.partial(_clip))
 
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer in self._trusted or not self._window.phases.owns_grad() or not self._adapter.is_alive():
@@ -54,16 +47,6 @@ class OutsideTools:
                 "parameter group in the engine's optimizer, or an engine of its own."
             )
         self._trusted.add(optimizer)
-
-    def note_clipping(self, params: list[torch.Tensor], limit: float) -> None:
-        window = self._window
-        is_missed = (
-            id(p) in window.layout_of and not isinstance(p.grad, LazyTensor) for p in params if p.requires_grad
-        )
-        if window.is_open and window.phases.owns_grad() and any(is_missed):
-            self._warn_if_unclipped(
-                "torch's clip_grad_norm_()", limit, 'without "gather_on_use" sees no reduced gradients'
-            )
 
     def note_norm_request(self) -> None:
         """accelerate's `clip_grad_norm_` only asks the engine for the last norm."""
@@ -100,14 +83,3 @@ class OutsideTools:
             window.comm.rank_sync, window.comm.call_timeout, "a second optimizer's step", lambda: (None, "", repr(own))
         )
         return "whose gradient has not been reduced over the ranks" if len(set(norms)) > 1 else ""
-
-
-_watchers: "weakref.WeakSet[OutsideTools]" = weakref.WeakSet()
-_stock_clip = getattr(*CLIPPING)
-
-
-def _clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(parameters, list) and not torch.compiler.is_compiling():
-        for tools in _watchers:
-            tools.note_clipping(parameters, max_norm)
-    return _stock_clip(parameters, max_norm, *args, **kwargs)

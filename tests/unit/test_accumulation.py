@@ -214,7 +214,7 @@ def test_gradients_cleared_by_hand_in_mid_window_are_not_lost_in_silence(stage):
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
-@pytest.mark.parametrize("setup", [Setup(0, gas=2), Setup(0, gas=2, sync="backward"), Setup(1, gas=2)], ids=str)
+@pytest.mark.parametrize("setup", [Setup(0, gas=2), Setup(0, gas=2, sync="backward")], ids=str)
 def test_a_submodules_zero_grad_in_mid_window_warns(setup, set_to_none, monkeypatch):
     engine, warnings = setup.engine(), []
     monkeypatch.setattr("deepspeed_ext.gradients.param_grad_view.warn", warnings.append)

@@ -333,15 +333,11 @@ def test_a_merge_is_right_or_loud(make_model, persist_below):
             return lm_loss(engine, batch(0)).item()
 
     with_adapter = loss()
-    if persist_below:
-        model.merge_adapter()
-        assert loss() == pytest.approx(with_adapter, rel=1e-5)
-        model.unmerge_adapter()
-        engine.backward(lm_loss(engine, batch(0)))
-        engine.grads.discard()
-    else:
-        with pytest.raises(DeepSpeedExtError, match=r"merge.*GatheredParameters"):
-            model.merge_adapter()
+    model.merge_adapter()
+    assert loss() == pytest.approx(with_adapter, rel=1e-5)
+    model.unmerge_adapter()
+    engine.backward(lm_loss(engine, batch(0)))
+    engine.grads.discard()
     assert loss() == pytest.approx(with_adapter, rel=1e-5)
     with_adapter = loss()
 

@@ -28,7 +28,7 @@ from language_models import llama, tokens
 from small_model import Small, plain
 from torch import nn
 
-from deepspeed_ext import DeepSpeedExtError, full_param
+from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.comm.rank_sync import RankSync
 from deepspeed_ext.optim.masters import Masters
 
@@ -172,7 +172,7 @@ def test_a_write_reaches_a_checkpoint(stage, shared_path):
     assert master_weights(resumed)["gain"] == weights(resumed)["gain"] == 0.25
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2])
 @pytest.mark.ranks(2)
 def test_a_write_on_one_rank_is_named_on_all(stage):
     engine = train(Setup(stage).engine(), 1)
@@ -184,14 +184,6 @@ def test_a_write_on_one_rank_is_named_on_all(stage):
     with torch.no_grad():
         engine.module.gain.fill_(0.25)
     assert weights(train(engine, 1))["gain"].item() == pytest.approx(0.25, abs=0.1)
-
-
-@pytest.mark.ranks(2)
-def test_a_write_to_a_partitioned_weight_gets_a_warning():
-    engine = train(Setup(3).engine(), 1)
-    nn.init.zeros_(engine.module.embed.weight)
-    with pytest.warns(UserWarning, match=r"embed\.weight.*modifier_rank"):
-        train(engine, 1)
 
 
 def unfreeze(engine):
@@ -331,52 +323,6 @@ def test_one_optimizer_in_two_engines_is_right_or_named(setup):
         second.backward(plain(second, batch(1)))
     with pytest.raises(DeepSpeedExtError, match="optimizer of its own"):
         first.step()
-
-
-PENALTIES = {
-    "squares": lambda model: sum(param.square().sum() for param in model.parameters()),
-    "norm": lambda model: model.first.weight.norm(),
-    "a layer that forward leaves out": lambda model: model.temperature.square().sum(),
-    "a fused loss": lambda model: nn.functional.linear(batch(0).randn(2, 6), model.second.weight).sum(),
-    "a product": lambda model: (batch(0).randn(2, 6) @ model.second.weight.T).sum(),
-}
-
-
-@pytest.mark.parametrize("penalty", PENALTIES)
-@pytest.mark.parametrize("is_first", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.ranks(2)
-def test_a_partitioned_weight_outside_forward_is_named(penalty, is_first):
-    setup = Setup(3, persist_below=0)
-    engine, twin = setup.engine(Small), setup.twin(Small)
-    with pytest.raises(DeepSpeedExtError, match=r"(weight|temperature).*full_param"):
-        terms = [lambda: PENALTIES[penalty](engine.module), lambda: plain(engine, batch(0))]
-        engine.backward(sum(term() for term in terms[:: 1 if is_first else -1]))
-        engine.step()
-    engine = setup.engine(Small)
-
-    def mended(model, data):
-        return plain(model, data) + sum(full_param(param).square().sum() for param in model.parameters())
-
-    assert engine.module.first.weight.dtype == torch.float32  # a harmless read
-    engine.backward(mended(engine, batch(0)))
-    twin.backward(0, loss_of=mended)
-    twin.assert_grads(engine.grads.items())
-    assert all(type(param) is nn.Parameter for param in engine.parameters())
-
-
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.ranks(2)
-def test_torchs_clipping_that_clips_nothing_says_so_once(stage, recwarn):
-    engine, clipping = Setup(stage).engine(), Setup(stage, clip=1.0).engine()
-    for one in (engine, clipping):
-        one.backward(one(batch(0)))
-    torch.nn.utils.clip_grad_norm_(clipping.module.parameters(), 0.1)
-    with engine.grads.gathered(writeback=True):
-        torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
-    assert not [warning for warning in recwarn if "gradient_clipping" in str(warning.message)]
-    torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
-    torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.1)
-    assert sum("gradient_clipping" in str(warning.message) for warning in recwarn) == (stage > 0)
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from harness import DEVICE, Block, Setup, assert_ours_ran, batch, rank, seeded, train, world_size
+from harness import DEVICE, Block, Setup, assert_ours_ran, batch, is_whole, rank, seeded, train, world_size
 from language_models import SIZES, llama, tokens
 from nvme import Nvme
 from torch import nn
@@ -167,7 +167,7 @@ def test_gathered_memory_stays_within_the_limit_and_a_bucket():
     params = [param for param in engine.parameters() if not param.ds_persist]
     for module in engine.modules():
         if isinstance(module, nn.Linear):
-            module.register_forward_hook(lambda *unused: seen.append(sum(param.numel() for param in params)))
+            module.register_forward_hook(lambda *unused: seen.append(sum(p.ds_numel for p in params if is_whole(p))))
     train(engine, 6)
     assert 0 < max(seen) <= limit + Setup(3).bucket < sum(param.ds_numel for param in params) / 3
 

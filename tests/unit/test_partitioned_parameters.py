@@ -1,7 +1,19 @@
 import deepspeed
 import pytest
 import torch
-from harness import DEVICE, DTYPES, STAGES, Net, Setup, assert_close, assert_identical, batch, from_all_ranks, train
+from harness import (
+    DEVICE,
+    DTYPES,
+    STAGES,
+    Net,
+    Setup,
+    assert_close,
+    assert_identical,
+    batch,
+    from_all_ranks,
+    is_whole,
+    train,
+)
 from torch import nn
 
 from deepspeed_ext import full_param, full_shape
@@ -52,7 +64,7 @@ def test_a_weight_used_outside_its_module_gets_its_gradient(stage, zero_init):
         engine.backward(with_weights_outside_their_modules(engine, batch(number)))
         twin.backward(number, loss_of=with_weights_outside_their_modules)
         twin.assert_grads(engine.grads.items())
-        assert stage < 3 or engine.module.embed.weight.shape == engine.module.unused.weight.shape == (0,)
+        assert stage < 3 or not is_whole(engine.module.embed.weight)
         engine.step()
         if number % 2:
             twin.step()

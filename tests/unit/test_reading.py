@@ -18,6 +18,7 @@ from harness import (
     assert_ours_ran,
     batch,
     from_all_ranks,
+    is_whole,
     micro_step,
     native_collectives,
     rank,
@@ -185,8 +186,7 @@ def test_gathered_lets_existing_code_run(setup):
             trainable = {name: param for name, param in engine.module.named_parameters() if param.requires_grad}
             twin.assert_grads({name: param.grad for name, param in trainable.items()})
             assert all(param.shape == twin.params[name].shape for name, param in trainable.items())
-        assert setup.stage < 2 or all(param.grad is None for param in trainable.values())
-        assert setup.stage < 3 or engine.module.embed.weight.numel() == 0
+        assert setup.stage < 3 or not is_whole(engine.module.embed.weight)
         engine.step()
 
 

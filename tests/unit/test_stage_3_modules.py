@@ -10,7 +10,19 @@ import peft
 import pytest
 import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from harness import Net, Setup, assert_close, assert_identical, batch, master_weights, micro_step, rank, train, weights
+from harness import (
+    Net,
+    Setup,
+    assert_close,
+    assert_identical,
+    batch,
+    is_whole,
+    master_weights,
+    micro_step,
+    rank,
+    train,
+    weights,
+)
 from language_models import llama, tokens
 from torch import nn
 
@@ -123,7 +135,7 @@ def test_a_layer_that_returns_a_cache_object_is_released():
     engine, twin = setup.engine(WithCache, zero=zero), setup.twin(WithCache)
     for number in range(2):
         loss = engine(batch(number))
-        assert not any(param.numel() for param in engine.parameters())
+        assert not any(map(is_whole, engine.parameters()))
         engine.backward(loss)
         engine.step()
     twin.train(2).assert_weights(engine)
@@ -206,9 +218,8 @@ def test_a_parametrized_weight_counts_as_written_only_when_it_is():
         train(engine, 1)
     with torch.no_grad():
         weight.zero_(), bias.fill_(7.0)
-    with pytest.warns(UserWarning, match="a write to blocks.0.down.weight is lost"):
-        train(engine, 1)
-    assert bias.ds_persist and deepspeed_ext.full_param(bias).min() > 6
+    train(engine, 1)
+    assert bias.ds_persist and bias.min() > 6 and weight.abs().max() < 0.1
 
 
 def test_a_persistent_weight_is_written_when_gathered_and_then_directly():

@@ -6,7 +6,7 @@ import functools
 import deepspeed
 import pytest
 import torch
-from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, rank, sgd, train
+from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, is_whole, rank, sgd, train
 from small_model import LOSSES, Small, penalty, plain
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -197,7 +197,7 @@ def test_autograd_grad_through_the_engine_and_a_gradient_penalty(stage):
         twin.assert_grads(engine.grads.items())
         engine.step()
         if number % 2:
-            assert stage < 3 or not any(param.numel() for param in engine.parameters())
+            assert stage < 3 or not any(map(is_whole, engine.parameters()))
             twin.step()
     twin.assert_weights(engine)
 
@@ -207,9 +207,7 @@ def test_stage_3_holds_one_block_at_a_time():
     for reentrant in (None, True, False):
         engine, whole = Setup(3, persist_below=0).engine(functools.partial(Net, reentrant), zero=zero), []
         for param in engine.module.blocks.parameters():
-            param.register_hook(
-                lambda _, e=engine, w=whole: w.append(sum(p.numel() > 0 for p in e.module.blocks.parameters()))
-            )
+            param.register_hook(lambda _, e=engine, w=whole: w.append(sum(map(is_whole, e.module.blocks.parameters()))))
         train(engine, 3)
         assert max(whole) == len(list(engine.module.blocks[0].parameters())), rank()
 

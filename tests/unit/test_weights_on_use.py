@@ -36,7 +36,7 @@ import deepspeed_ext
 from deepspeed_ext.errors import RankMismatchError, UnsupportedError
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(1, 2, 3)]
-ON = {"gather_on_use": True}
+ON, OFF = {"gather_on_use": True}, {"gather_on_use": False}
 SETUPS = [Setup(3), Setup(3, "bf16", gas=2, offload=True)]
 
 
@@ -313,7 +313,7 @@ def test_the_usual_workarounds_and_checkpoints_keep_working(setup, shared_path):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("trainer", "evaluator"), [(ON, ON), (ON, {}), ({}, ON)], ids=["both", "first", "second"])
+@pytest.mark.parametrize(("trainer", "evaluator"), [(ON, ON), (ON, OFF), (OFF, ON)], ids=["both", "first", "second"])
 def test_an_evaluation_engine_on_the_same_model(trainer, evaluator):
     setup = Setup(3)
     engine, twin = train(setup.engine(ext=trainer), 1), setup.twin().train(1)
@@ -322,7 +322,7 @@ def test_an_evaluation_engine_on_the_same_model(trainer, evaluator):
         with torch.no_grad():
             assert engine.module(batch(9)).item() == pytest.approx(twin.model(batch(9)).item(), rel=1e-5)
         train(engine, 1, start=2 - is_alive), twin.train(1, start=2 - is_alive)
-        if settings:
+        if settings is ON:
             assert_close(
                 {name: param.detach().clone() for name, param in engine.module.named_parameters()}, twin.params
             )
