@@ -8,8 +8,9 @@ import deepspeed
 
 from .compat.names import announce_untested_release, check_deepspeed
 from .config.reader import read_config
-from .integrations import peft, trainer_reports, under_run
+from .integrations import peft, safetensors, trainer_reports, under_run
 from .patching import Patches, copy_of, with_globals
+from .runtime.buffers import broadcast_buffers
 from .runtime.engine import Engine, HybridEngine
 from .runtime.launch import linger_at_exit, prepare_environment
 from .runtime.pipeline import PIPELINE_ENGINES
@@ -35,8 +36,11 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     build = with_globals(_stock_initialize, **engines)
     engine, *others = build(**given)
     deepspeed.dist = deepspeed.comm  # which that call has set in its copy of the module's names only
+    broadcast_buffers(engine)
     if engine.zero_optimization_partition_weights():
         peft.guard_merges(engine.module, engine._patches)
+    else:
+        safetensors.accept_flat_weights(engine.module)
     trainer_reports.connect(engine)
     under_run.follow_orders(engine)
     return (engine, *others)

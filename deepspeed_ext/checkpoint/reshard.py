@@ -18,6 +18,7 @@ from ..optim.masters import Masters, Part
 from ..optim.nested import tensors_in
 from ..zero3 import disk
 from ..zero3.params import full_shape, has_partition
+from .fit import check_shapes
 from .saved import Saved, cut
 
 WITHOUT_STATE = "To load only the weights, pass load_optimizer_states=False"
@@ -49,10 +50,7 @@ class Weights:
         self._of_masters: dict[Part, list[Piece]] = {}
         self._left_on_nvme: dict[str, None] = {}
         shapes = self._shapes()
-        misfits = [name for name, param in params.items() if shapes.get(name, full_shape(param)) != full_shape(param)]
-        misfits += [name for name, p in params.items() if strict and name not in shapes and full_shape(p).numel()]
-        if misfits:
-            raise ArgumentError(f"the checkpoint does not fit the model in {listing(misfits)}")
+        check_shapes(shapes, params, strict)
         for name, param in params.items():
             if name not in shapes or not (numel := full_shape(param).numel()):
                 continue

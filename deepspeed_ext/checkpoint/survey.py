@@ -12,6 +12,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..errors import ArgumentError, UnsupportedError
 from ..optim import checkpoint as whole_format
 from ..zero3 import disk
+from .fit import check_ties
 from .reshard import WITHOUT_STATE
 from .save import storage_rank
 from .saved import ALIGNMENT, Saved
@@ -56,6 +57,8 @@ class Survey:
             self.is_as_saved = True
             return
         saved.open_own_part()
+        if saved.is_partitioned and not options.custom_load_fn:
+            check_ties(saved.model.get("shared_params") or {}, engine.module, options.load_module_strict)
         if self.with_state:
             self._check_state()
         has_schedule = options.load_lr_scheduler_states and not options.load_module_only and engine.lr_scheduler
@@ -90,6 +93,7 @@ class Survey:
         inner = [each.get(keys.OPTIMIZER_STATE_DICT, each) for each in (state, own)]
         sizes = [[len(group["params"]) for group in each.get("param_groups", ())] for each in inner]
         if forms[0] != forms[1] or sizes[0] != sizes[1]:
+            self.check_model()  # the likelier cause
             raise ArgumentError(f"the optimizer that saved had another precision or other groups. {WITHOUT_STATE}")
 
     def _is_as_saved(self) -> bool:

@@ -23,7 +23,7 @@ USES = {
     f"{ENGINE}.step": """zero_optimization_partition_gradients enable_backward_allreduce _take_model_step;
         _commit_decoupled_checkpoint;""",
     f"{ENGINE}._take_model_step": "optimizer clip_fp32_gradients torch_autocast_z0_gradscaler _global_grad_norm",
-    f"{ENGINE}.save_checkpoint": "_optimizer_has_ckpt_event_epilogue barrier;",
+    f"{ENGINE}.save_checkpoint": "_optimizer_has_ckpt_event_epilogue _checkpoint_tag_validation; barrier;",
     f"{ENGINE}._save_zero_checkpoint": "checkpoint_engine save;",
     f"{ENGINE}.load_checkpoint": "_load_checkpoint _load_zero_checkpoint",
     f"{ENGINE}._load_checkpoint": "_get_all_ckpt_names checkpoint_engine optimizer",

@@ -24,8 +24,9 @@ TORCHS = {"_foreach_"} | {
     part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")
 }
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames"}
+OF_OTHERS = {"integrations/safetensors.py": {"_remove_duplicate_names"}}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
-MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "entry.py")
+MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "run/", "entry.py")
 
 
 def is_private(name):
@@ -70,6 +71,7 @@ def violations(place, source):
     allowed = our_own_names() | (DEEPSPEEDS if is_inside else TORCHS if place == "_torch.py" else set())
     subclasses = is_inside and bool(re.search(r"^class \w+\(.*(Engine|Optimizer|Offload|_Stock|Groups)", source, re.M))
     found = {name for name in private_names(source, subclasses) if is_private(name)} - allowed
+    found -= OF_OTHERS.get(place, set())
     if not place.startswith(MAY_IMPORT_DEEPSPEED) and re.search(r"^ *(from|import) deepspeed\b", source, re.M):
         found.add("deepspeed")
     return found

@@ -1,6 +1,7 @@
 """A save or a load has one outcome on all ranks, and one that fails changes nothing. Kills are in tests/standalone."""
 
 import contextlib
+import re
 import resource
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-from harness import Net, Setup, assert_identical, master_weights, other_start, rank, train, weights
+from harness import DEVICE, Net, Setup, assert_identical, master_weights, other_start, rank, train, weights
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
@@ -56,7 +57,7 @@ def test_each_file_missing_cut_short_or_from_another_save(stage, stock, shared_p
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-@pytest.mark.parametrize("change", ["name", "shape", "scheduler"])
+@pytest.mark.parametrize("change", ["name", "shape", "weight", "scheduler"])
 def test_a_checkpoint_that_does_not_fit_changes_nothing(stage, change, shared_path):
     def changed():
         model = other_start()
@@ -64,15 +65,34 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(stage, change, shared_pa
             model.register_buffer("count", torch.zeros(1))
         elif change == "shape":
             model.unused = nn.Linear(3, 4)
+        elif change == "weight":
+            model.extra = nn.Parameter(torch.ones(3), requires_grad=False)
         return model
 
     train(Setup(stage).engine(), 3).save_checkpoint(shared_path)
     scheduler = {"scheduler": {"type": "WarmupLR", "params": {}}} if change == "scheduler" else {}
     engine, untouched = (train(Setup(stage).engine(changed, **scheduler), 1) for _ in range(2))
-    with pytest.raises(ArgumentError, match={"name": "count", "shape": "unused"}.get(change, change)):
+    causes = {"name": "count", "shape": r"unused.weight.*\[5, 3\].*\[4, 3\]", "weight": "(lacks|Missing key).*extra"}
+    with pytest.raises(ArgumentError, match=causes.get(change, change)):
         engine.load_checkpoint(shared_path)
     assert engine.global_steps == 1
     assert_identical(*(master_weights(train(each, 1, start=1)) for each in (engine, untouched)))
+
+
+def test_a_run_that_had_lost_a_weight_to_a_tie_is_named(shared_path, recwarn):
+    def untied():
+        model = other_start()
+        model.head.weight = nn.Parameter(torch.ones(11, 7))
+        return model
+
+    saver, engine = train(Setup(3).engine(), 1), Setup(3).engine(untied)
+    saver.save_checkpoint(shared_path)
+    cause = "head.weight was tied to embed.weight.*had lost the weight"
+    with pytest.raises(ArgumentError, match=cause):
+        engine.load_checkpoint(shared_path)
+    engine.load_checkpoint(shared_path, load_module_strict=False, load_optimizer_states=False)
+    assert_identical(weights(engine), weights(saver) | {"head.weight": torch.ones(11, 7, device=DEVICE)})
+    assert rank() or any(re.search(cause, str(warning.message)) for warning in recwarn)
 
 
 def test_a_model_whose_hook_renames_old_keys_still_loads(shared_path):

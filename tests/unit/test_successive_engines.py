@@ -87,6 +87,6 @@ def test_a_stage_3_engine_without_an_optimizer_loads_a_checkpoint(precision, sha
 
     (other := Net()).unused = torch.nn.Linear(3, 4)
     before = weights(misfit := initialize(model=other, config=setup.config()))
-    with pytest.raises(DeepSpeedExtError, match=r"does not fit the model in unused\.weight, unused\.bias"):
+    with pytest.raises(DeepSpeedExtError, match=r"does not fit the model: unused\.weight.*unused\.bias"):
         misfit.load_checkpoint(shared_path)
     assert_identical(weights(misfit), before)
