@@ -44,16 +44,22 @@ PRIVATE_NAMES = """
     utils._foreach_utils._foreach_supported_types ops.aten._foreach_norm ops.aten._foreach_mul_ ops.aten._foreach_div_
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
+FOR_THE_PLAN = """
+    utils.backend_registration._setup_privateuseone_for_python_backend _register_device_module
+    _C._distributed_c10d.FakeProcessGroup._create_internal ops.aten._pin_memory
+    ops.aten._scaled_dot_product_flash_attention ops.aten._scaled_dot_product_efficient_attention
+    ops.aten._to_copy ops.aten._grouped_mm
+""".split()
 OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers"]
 
 
-def check() -> None:
+def check(names: list[str] = PRIVATE_NAMES) -> None:
     optimizer = torch.optim.SGD([torch.empty(0, device="cpu")])
     schedulers = torch.optim.lr_scheduler
     scheduler = schedulers.ChainedScheduler([schedulers.ConstantLR(optimizer)])
-    for owner, names in ((torch, PRIVATE_NAMES), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
-        for name in names:
+    for owner, own in ((torch, names), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
+        for name in own:
             try:
                 operator.attrgetter(name)(owner)
             except AttributeError:
@@ -294,3 +300,31 @@ def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: ti
         torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend(store, rank, size, options)
     )
     return group
+
+
+# For the plan's hollow device
+
+
+def add_python_device(name: str, module: Any) -> None:
+    vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def fake_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def with_cpu_kernel(overload: Any, args: Any, kwargs: Any) -> Any:
+    return overload.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)  # type: ignore
+
+
+@functools.cache
+def signature_of(overload: Any) -> tuple[dict[int, str], int]:
+    """The positions and names of the arguments that it writes, and the number of its results."""
+    arguments = enumerate(overload._schema.arguments)
+    return {n: x.name for n, x in arguments if x.alias_info and x.alias_info.is_write}, len(overload._schema.returns)
+
+
+PIN, TO_COPY, GROUPED_MM = torch.ops.aten._pin_memory, torch.ops.aten._to_copy, torch.ops.aten._grouped_mm
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
+efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention

@@ -67,7 +67,7 @@ def adapt(original: Config, machine: Machine) -> tuple[Config, list[str]]:
     left_out = [key for key in original if key not in (*_KEPT, *_BATCH_SIZES)]
 
     config["train_micro_batch_size_per_gpu"] = machine.rows
-    config["gradient_accumulation_steps"] = min(_micro_steps(original, machine.ranks), _MOST_MICRO_STEPS)
+    config["gradient_accumulation_steps"] = min(micro_steps(original, machine.ranks), _MOST_MICRO_STEPS)
     config.setdefault("gradient_clipping", 1.0)  # the default of DeepSpeed and of Trainer
     if zero := original.get("zero_optimization"):
         filled = {
@@ -101,7 +101,7 @@ def _require(block: Config, key: str, kind: Any, described: str) -> None:
         raise DeepSpeedExtError(f'Config key "{key}" must be {described}, not {block[key]!r}.')
 
 
-def _micro_steps(original: Config, ranks: int) -> int:
+def micro_steps(original: Config, ranks: int) -> int:
     if (steps := original.get("gradient_accumulation_steps")) is not None:
         return 2 if steps == "auto" else int(steps)
     total, rows = (original.get(key) for key in _BATCH_SIZES)

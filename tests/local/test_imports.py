@@ -15,7 +15,7 @@ LAYERS = [
     *"log errors _torch patching lazy ops compat config comm reduction gradients optim per_sample monitor".split(),
     *"zero3 checkpoint training runtime integrations entry".split(),
     "",
-    *"verify run doctor cli __main__".split(),
+    *"verify plan run doctor cli __main__".split(),
 ]
 
 

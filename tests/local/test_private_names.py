@@ -21,12 +21,14 @@ ROOT = Path(deepspeed_ext.__file__).parent
 TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values(), functions.USES]
 DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in re.findall(r"\w+", names)}
 TORCHS = {"_foreach_"} | {
-    part for name in _torch.PRIVATE_NAMES + _torch.OF_MODULES + _torch.OF_SCHEDULERS for part in name.split(".")
+    part
+    for name in _torch.PRIVATE_NAMES + _torch.FOR_THE_PLAN + _torch.OF_MODULES + _torch.OF_SCHEDULERS
+    for part in name.split(".")
 }
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames"}
 OF_OTHERS = {"integrations/safetensors.py": {"_remove_duplicate_names"}}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
-MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "run/", "entry.py")
+MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "plan/", "run/", "entry.py")
 
 
 def is_private(name):
