@@ -83,7 +83,7 @@ DSX_SHARED int64_t tile_count(const Segment& segment, int64_t rows, int64_t tile
 
 DSX_SHARED Tile locate(const Segment& segment, const Move& move, int64_t tile, int64_t tile_size) {
   const int64_t tiles_per_row = ceil_div(segment.chunk, tile_size);
-  const int64_t row = tile / tiles_per_row;
+  const int64_t row = tiles_per_row == 1 ? tile : tile / tiles_per_row;
   const int64_t column = (tile - row * tiles_per_row) * tile_size;
   const int64_t width = clamp(segment.chunk - column, 0, tile_size);
   const int64_t count = clamp(segment.numel - row * segment.chunk - column, 0, width);
@@ -93,18 +93,6 @@ DSX_SHARED Tile locate(const Segment& segment, const Move& move, int64_t tile, i
   };
   return {offset(move.source_row_stride), offset(move.target_row_stride), static_cast<int32_t>(count),
           static_cast<int32_t>(move.target_row_stride ? width - count : 0)};
-}
-
-// The segment that holds `tile`, given where each segment's tiles end.
-template <typename Count>
-DSX_SHARED int find_segment(const Count* tile_ends, int segments, int64_t tile) {
-  int low = 0, high = segments - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (tile < tile_ends[middle]) high = middle;
-    else low = middle + 1;
-  }
-  return low;
 }
 
 // Product and sum round separately, as two torch operations do; the CPU build disables contraction.

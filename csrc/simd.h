@@ -1,13 +1,14 @@
 // Eight floats at a time, in the vector extensions of GCC and Clang.
 #pragma once
 
+#include <array>
 #include <cstring>
 
-#ifdef __F16C__
+#ifdef __AVX__
 #include <immintrin.h>
 #endif
 
-#include "plan.h"
+#include "adam.h"
 
 namespace dsx::simd {
 
@@ -15,6 +16,7 @@ constexpr int kLanes = 8;
 typedef float Floats __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
 typedef int32_t Mask __attribute__((vector_size(32)));
+typedef uint64_t Longs __attribute__((vector_size(32)));
 typedef uint16_t Shorts __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(32)));
 
@@ -73,6 +75,44 @@ inline Floats store(BFloat16* to, Floats values) {
   return (Floats)(rounded << 16);
 }
 
+// Two vectors' worth of elements, in any order.
+template <typename T>
+inline std::array<Floats, 2> load_unordered(const T* from) {
+  return {load(from), load(from + kLanes)};
+}
+inline std::array<Floats, 2> load_unordered(const BFloat16* from) {
+  const Words pairs = read<Words>(from);
+  return {(Floats)(pairs << 16), (Floats)(pairs & 0xFFFF0000)};
+}
+
+template <typename T>
+inline Floats rounded(Floats values) {
+  T stored[kLanes];
+  return store(stored, values);
+}
+
+inline bool any(Mask mask) {
+  const auto words = (Longs)mask;
+  return words[0] | words[1] | words[2] | words[3];
+}
+
+struct VectorMath {
+  static Floats multiply(Floats a, float b) { return a * b; }
+#ifdef __FMA__
+  static Floats root(Floats a) { return _mm256_sqrt_ps(a); }
+  static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#else
+  static Floats root(Floats a) {
+    for (int i = 0; i < kLanes; ++i) a[i] = ScalarMath::root(a[i]);
+    return a;
+  }
+  static Floats multiply_add(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < kLanes; ++i) a[i] = ScalarMath::multiply_add(a[i], b[i], c[i]);
+    return a;
+  }
+#endif
+};
+
 // Sums run in double, where no square of a float overflows or vanishes.
 class Sum {
  public:
@@ -81,9 +121,8 @@ class Sum {
     high_ += high_half(values);
   }
   void add_squares(Floats values) {
-    const Doubles low = low_half(values), high = high_half(values);
-    low_ += low * low;
-    high_ += high * high;
+    low_ = plus_square(low_, low_half(values));
+    high_ = plus_square(high_, high_half(values));
   }
   double total() const {
     const Doubles both = low_ + high_;
@@ -91,6 +130,15 @@ class Sum {
   }
 
  private:
+  // The square is exact, so fusing changes nothing.
+  static Doubles plus_square(Doubles sum, Doubles values) {
+#ifdef __FMA__
+    return _mm256_fmadd_pd(values, values, sum);
+#else
+    return sum + values * values;
+#endif
+  }
+
   Doubles low_{}, high_{};
 };
 

@@ -10,6 +10,7 @@ import torch
 from .._torch import copy_each
 
 ABSENT = -1
+_PAGE = 4096
 _BATCH = 1 << 20  # elements at a time, which bounds the temporaries
 
 
@@ -42,6 +43,23 @@ class AdamOptions(NamedTuple):
 def table_of(pieces: Iterable[Piece]) -> torch.Tensor:
     """One row for each piece. The table stays on the host, whatever the device."""
     return torch.tensor(list(pieces), dtype=torch.int64, device="cpu").view(-1, len(Piece._fields))
+
+
+def moments_like(master: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two zeroed moments for a contiguous master.
+
+    On a CPU each starts elsewhere in its page. Otherwise the three compete for one set of the cache, which can halve
+    the kernel's speed.
+    """
+
+    def staggered(distance: int) -> torch.Tensor:
+        if not master.is_cpu or master.nbytes < 256 * _PAGE:
+            return torch.zeros_like(master)
+        memory = master.new_zeros(master.numel() + _PAGE // master.itemsize)
+        start = (master.data_ptr() + distance - memory.data_ptr()) % _PAGE // master.itemsize
+        return memory[start : start + master.numel()].view(master.shape)
+
+    return staggered(1344), staggered(2688)
 
 
 @torch.no_grad()

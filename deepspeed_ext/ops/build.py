@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +19,10 @@ import torch
 from ..errors import KernelError
 
 LIBRARY = "libdeepspeed_ext.so"
+_OPTIONAL = "python.o"  # left empty where it does not compile, as without Python's headers
 _TORCH = Path(torch.__file__).parent
-_COMMON_FLAGS = ["-std=c++17", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{_TORCH / 'include'}"]
+_STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+_COMMON_FLAGS = ["-std=c++17", "-O3", _STABLE_ABI, f"-I{_TORCH / 'include'}"]
 
 
 def source_folder() -> Path:
@@ -56,7 +59,9 @@ def build(
 ) -> Path:
     """Return the shared library, building it unless the cache has it."""
     recipe = _recipe(cuda_architectures, cpu_launcher or source_folder() / "cpu.cpp", extra_flags)
-    digest = hashlib.sha256(f"{recipe}{torch.__version__}{platform.machine()}{platform.libc_ver()}".encode())
+    digest = hashlib.sha256(
+        f"{recipe}{torch.__version__}{sys.version}{platform.machine()}{platform.libc_ver()}".encode()
+    )
     for source in sorted({*source_folder().glob("*.*"), *filter(None, [cpu_launcher])}):
         digest.update(source.read_bytes())
     folder = cache_folder() / digest.hexdigest()[:16]
@@ -96,10 +101,10 @@ def _recipe(cuda_architectures: Sequence[int], cpu_launcher: Path, extra_flags: 
     if not shutil.which(compiler[0]):
         raise KernelError(f"the C++ compiler {compiler[0]!r} was not found. Install g++ or set CXX.")
     sources = source_folder()
-    flags = [*_COMMON_FLAGS, f"-I{sources}", "-fPIC", "-ffp-contract=off", "-Wno-psabi"]
+    flags = [*_COMMON_FLAGS, f"-I{sources}", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
-        flags += ["-mavx2", "-mf16c"]
-    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
+        flags += ["-mavx2", "-mf16c", "-mfma"]
+    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
     linker = [*compiler, *extra_flags]
     commands = {}
     if cuda_architectures:
@@ -108,13 +113,27 @@ def _recipe(cuda_architectures: Sequence[int], cpu_launcher: Path, extra_flags: 
         linker = [nvcc := find_nvcc(), *(["-ccbin", _host_compiler(compiler)] if os.environ.get("CXX") else [])]
         libraries.append(f"-L{Path(nvcc).resolve().parents[1] / 'lib'}")  # where pip puts the runtime library
         commands["cuda.o"] = [*linker, *cuda_flags(cuda_architectures), "-c", str(sources / "cuda.cu")]
-    for name, source in {"ops.o": sources / "ops.cpp", "cpu.o": cpu_launcher}.items():
-        commands[name] = [*compiler, *flags, *extra_flags, "-c", str(source)]
+    for source in (sources / "ops.cpp", sources / "operators.cpp", cpu_launcher):
+        commands[f"{source.stem}.o"] = [*compiler, *flags, *extra_flags, "-c", str(source)]
+    # torch's own structs differ without NDEBUG.
+    unstable = [
+        f"-I{sysconfig.get_path('include')}",
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-c",
+        str(sources / "python.cpp"),
+    ]
+    commands[_OPTIONAL] = [*compiler, *(flag for flag in flags if flag != _STABLE_ABI), *extra_flags, *unstable]
     objects = list(commands)
-    commands[LIBRARY] = [*linker, "-dynamiclib" if sys.platform == "darwin" else "-shared", *objects, *libraries]
+    shared = ["-dynamiclib", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
+    commands[LIBRARY] = [*linker, *shared, *objects, *libraries]
 
     lines = ["rule run", "  command = $line -o $out"]
     for name, command in commands.items():
+        line = shlex.join(command)
+        if name == _OPTIONAL:
+            line += f" -o {name} || {shlex.join([*compiler, '-fPIC', '-c', '-x', 'c++', os.devnull])}"
         lines.append(f"build {name}: run {' '.join(objects) if name == LIBRARY else ''}")
-        lines.append(f"  line = {shlex.join(command).replace('$', '$$')}")
+        lines.append(f"  line = {line.replace('$', '$$')}")
     return "\n".join(lines) + "\n"

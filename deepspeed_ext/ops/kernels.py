@@ -1,8 +1,10 @@
 """Chooses between the native kernels and the torch reference."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,25 +14,31 @@ from ..log import warn
 from . import adam, build, fallback, reference, self_check
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-_take_written = adam.take_written
+_ON_LISTS = ("flatten", "unflatten", "transfer", "measure")
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """One implementation of the operators in `reference`."""
+    """One implementation of the operators in `reference` and `adam`."""
 
     native: bool
     flatten: Callable[..., None]
     unflatten: Callable[..., None]
     transfer: Callable[..., None]
     measure: Callable[..., None]
-    adam: Callable[..., None] = adam.adam
-    take_written: Callable[..., None] = _take_written
+    adam: Callable[..., None]
+    take_written: Callable[..., None]
 
     @classmethod
-    def of(cls, namespace: Any, native: bool) -> "Kernels":
-        operators = [getattr(namespace, name) for name in ("flatten", "unflatten", "transfer", "measure")]
-        return cls(native, *(operator.default if native else operator for operator in operators))
+    def in_torch(cls, module: Any) -> "Kernels":
+        return cls(False, *(getattr(module, name) for name in _ON_LISTS), adam.adam, adam.take_written)
+
+    @classmethod
+    def loaded(cls) -> "Kernels":
+        """Of the library that torch has loaded."""
+        operators = torch.ops.deepspeed_ext
+        on_lists = [_shortcut(name, getattr(operators, name).default) for name in _ON_LISTS]
+        return cls(True, *on_lists, _native_adam, operators.take_written.default)
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"
@@ -42,7 +50,37 @@ class Kernels:
         return out
 
 
-TORCH_KERNELS, TORCH_DEVICE_KERNELS = Kernels.of(reference, native=False), Kernels.of(fallback, native=False)
+TORCH_KERNELS, TORCH_DEVICE_KERNELS = Kernels.in_torch(reference), Kernels.in_torch(fallback)
+
+
+def _shortcut(name: str, operator: Callable[..., None]) -> Callable[..., None]:
+    """`operator`, but plain tensors skip the dispatcher, if csrc/python.cpp was built."""
+    library = next(Path(path) for path in torch.ops.loaded_libraries if Path(path).name == build.LIBRARY)
+    spec = importlib.util.spec_from_file_location(library.stem, library)
+    assert spec is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError:
+        return operator
+    return module.bind(name, operator, torch.Tensor, torch.nn.Parameter, torch.empty(0, device="cpu"))
+
+
+def _native_adam(
+    table: torch.Tensor,
+    steps: torch.Tensor,
+    masters: list[torch.Tensor],
+    exp_avgs: list[torch.Tensor],
+    exp_avg_sqs: list[torch.Tensor],
+    grads: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    factor: float | torch.Tensor,
+    options: adam.AdamOptions,
+    take_written: bool = True,
+) -> None:
+    lists = masters, exp_avgs, exp_avg_sqs, grads, weights
+    factors = (1.0, factor) if isinstance(factor, torch.Tensor) else (factor, None)
+    with torch.no_grad():
+        torch.ops.deepspeed_ext.adam.default(table, steps.double(), *lists, *factors, *options, take_written)
 
 
 def kernels_for(device: torch.device, wanted: str | None = None) -> Kernels:
@@ -65,7 +103,7 @@ def native_kernels(device: torch.device) -> Kernels | str:
     problem = _load().get(device.type, "there are kernels for CPU and CUDA only.")
     if problem is not None:
         return problem
-    kernels = Kernels.of(torch.ops.deepspeed_ext, native=True)
+    kernels = Kernels.loaded()
     try:
         with torch.no_grad():
             problem = self_check.find_difference(kernels, device)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import reference
+from . import adam, reference
 
 _SIZES = (1, 7, 0, 64, 257, 8192, 8193, 20011)
 
@@ -22,6 +22,10 @@ def find_difference(kernels: Any, device: torch.device) -> str | None:
             tolerance = 1e-9 if result.dtype == torch.float64 else 0.0
             if not torch.allclose(result, expected[name], rtol=tolerance, atol=0.0, equal_nan=True):
                 return f"{name} from {source} to {target} differs from the torch reference"
+        expected = _step(adam, values, source, target)
+        for name, result in _step(kernels, values, source, target).items():
+            if not torch.allclose(result, expected[name], rtol=1e-5, atol=1e-5, equal_nan=True):
+                return f"{name} with {source} gradients and {target} weights differs from the torch reference"
     words = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=device).to(torch.int16)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         copy = torch.zeros_like(words)
@@ -44,3 +48,21 @@ def _exercise(kernels: Any, values: torch.Tensor, dtype: torch.dtype) -> dict[st
     stats = values.new_zeros(len(_SIZES), len(reference.STATS_COLUMNS), dtype=torch.float64)
     kernels.measure(tensors, stats)
     return {"flatten": flat, "flatten's squares": squares, "unflatten": restored, "transfer": added, "measure": stats}
+
+
+def _step(kernels: Any, values: torch.Tensor, grad: torch.dtype, weight: torch.dtype) -> dict[str, torch.Tensor]:
+    starts = itertools.accumulate(_SIZES, initial=0)
+    table = adam.table_of(
+        adam.Piece(size, 0, start, 0, start + 1, adam.ABSENT if size == 257 else 0, start)
+        for size, start in zip(_SIZES, starts, strict=False)
+    )
+    steps = torch.tensor([1, 2, 1, 0, 7, 3, 3, 1000], device="cpu")
+    master = values.flip(0)
+    exp_avg, exp_avg_sq, weights = master / 2, master.square() + 0.1, master.to(weight, copy=True)
+    weights[::5] = 3  # as the program writes
+    kernels.take_written(table, [taken := master.clone()], [weights])
+    options = adam.AdamOptions(0.1, 0.9, 0.99, 1e-3, 0.2, decoupled=grad == weight)
+    factor = values.new_full((), 0.3) if grad == weight else 0.3
+    kernels.adam(table, steps, [master], [exp_avg], [exp_avg_sq], [values.to(grad)], [weights], factor, options)
+    state = torch.stack([master, exp_avg, exp_avg_sq])
+    return {"take_written": taken, "adam": state, "adam's weight": (weights == master.to(weight)).float()}

@@ -7,13 +7,13 @@ import torch
 
 from deepspeed_ext.ops import build, kernels
 
-# test_cuda_without_gpu.py runs test_ops.py again on other builds of the same sources.
+# test_cuda_without_gpu.py runs test_ops.py and test_adam.py again on other builds of the same sources.
 VARIANTS = {
     "emulated-grid": {
         "cpu_launcher": Path(__file__).with_name("emulated_grid.cpp"),
         "extra_flags": ["-O1", "-fsanitize=address,alignment", "-fno-sanitize-recover=all"],
     },
-    "portable": {"extra_flags": ["-mno-avx2", "-mno-f16c", "-mno-avx"]},
+    "portable": {"extra_flags": ["-mno-avx2", "-mno-f16c", "-mno-fma", "-mno-avx"]},
 }
 if variant := os.environ.get("KERNEL_VARIANT"):
     build.build = functools.partial(build.build, **VARIANTS[variant])

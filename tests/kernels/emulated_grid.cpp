@@ -7,7 +7,7 @@ using namespace grid;
 
 template <typename Body>
 void for_each_thread(const Segments& segments, const Move& move, Body&& body) {
-  for_each_launch(segments, move.rows, [&](const Table& table, int blocks) {
+  for_each_launch(segments, move.rows, [&](const Table<Segment>& table, int blocks) {
     for (int index = 0; index < blocks; ++index) {
       const Block block = find_block(table, move, index);
       for (int thread = 0; thread < kThreads; ++thread) body(block, thread);
@@ -33,6 +33,29 @@ void measure_on_cpu(const Segments& segments, Dtype dtype, double* out, int colu
       if (columns > 1) reinterpret_cast<Stats*>(out)[block.segment.index].merge(stats);
       else out[block.segment.index] += stats.squares;
     });
+  });
+}
+
+template <typename Body>
+void for_each_thread(const Pieces& pieces, Body&& body) {
+  for_each_launch(pieces, 1, [&](const Table<Piece>& table, int blocks) {
+    for (int index = 0; index < blocks; ++index) {
+      for (int thread = 0; thread < kThreads; ++thread) body(find(table, index), thread);
+    }
+  });
+}
+
+void step_on_cpu(const Pieces& pieces, Dtype grad, const Dtype* weight, const Adam& adam) {
+  visit_dtypes(grad, weight, [&](auto g, auto w) {
+    for_each_thread(pieces, [&](const Found<Piece>& found, int thread) {
+      step_thread<decltype(g), decltype(w)>(found, adam.with_one_factor(), thread);
+    });
+  });
+}
+
+void take_on_cpu(const Pieces& pieces, Dtype weight) {
+  visit_dtype(weight, [&](auto w) {
+    for_each_thread(pieces, [&](const Found<Piece>& found, int thread) { take_thread<decltype(w)>(found, thread); });
   });
 }
 

@@ -1,12 +1,14 @@
 """The fused update, against torch's own Adam."""
 
+import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
 
-from deepspeed_ext.ops import kernels
-from deepspeed_ext.ops.adam import AdamOptions, Piece, table_of
+from deepspeed_ext.ops import adam, kernels, self_check
+from deepspeed_ext.ops.adam import AdamOptions, Piece, moments_like, table_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SIZES = [1, 7, 8, 9, 0, 255, 8191, 8193, 32769, 70001, 0]
@@ -94,3 +96,100 @@ def test_written_weights_are_taken_and_the_others_keep_their_digits(chosen, devi
     stepped.step(chosen)
     expected.step(chosen, take_written=False)
     assert torch.equal(stepped.master, expected.master) and torch.equal(stepped.weight, expected.weight)
+
+
+@pytest.mark.parametrize("gaps", [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)])
+def test_a_thousand_pieces_side_by_side_or_apart(chosen, device, gaps):
+    check_against_torch(chosen, Flats(device, sizes=[number % 37 for number in range(1000)], gaps=gaps))
+
+
+def test_what_lies_between_the_pieces_and_in_skipped_ones_is_untouched(chosen, device):
+    flats, before = (Flats(device, gaps=(5, 3, 1)) for _ in range(2))
+    flats.weight[-100:] = before.weight[-100:] = 9
+    steps = [int(size < 70000) for size in SIZES]
+    flats.step(chosen, steps)
+    for name in ("master", "exp_avg", "exp_avg_sq", "weight"):
+        for view, old, step in zip(flats.views(name), before.views(name), steps, strict=True):
+            if step:
+                view.copy_(old)
+        assert torch.equal(getattr(flats, name), getattr(before, name))
+
+
+def test_large_pieces_in_batches_and_threads(chosen, device, monkeypatch):
+    monkeypatch.setattr(adam, "_BATCH", 5000)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_against_torch(chosen, Flats(device, sizes=[100001, 3, 70000]))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_without_bias_correction_and_with_the_factor_in_a_tensor(chosen, device):
+    flats = Flats(device, gaps=(0, 0, 0))
+    grad = flats.grad.double() / 4
+    expected = flats.master.double() * (1 - 0.01 * 0.1) - 0.01 * 0.1 * grad / (0.1 * grad.abs() + 1e-8)
+    flats.step(chosen, 5, torch.tensor(0.25, device=device), ADAMW._replace(bias_correction=False))
+    torch.testing.assert_close(flats.master, expected.float())
+
+
+@pytest.mark.parametrize("weight", ["absent", "the master", "the gradient"])
+def test_the_weight_may_be_absent_or_share_memory(chosen, device, weight):
+    flats, expected = (Flats(device, gaps=(0, 0, 0)) for _ in range(2))
+    expected.step(chosen)
+    if weight == "absent":
+        flats.pieces = [piece._replace(weight=adam.ABSENT) for piece in flats.pieces]
+    else:
+        flats.weight = flats.master if weight == "the master" else flats.grad
+    flats.step(chosen, take_written=weight != "the gradient")
+    torch.testing.assert_close(flats.master, expected.master, rtol=0, atol=1e-7)
+    assert weight != "the gradient" or torch.equal(flats.grad, expected.weight)
+
+
+def test_one_tensor_for_each_parameter_strided_and_of_mixed_dtypes(chosen, device):
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(5, 9, generator=generator).to(device, dtype).t().requires_grad_() for dtype in DTYPES]
+    masters, params = ([weight.detach().to(torch.float32, copy=True) for weight in weights] for _ in range(2))
+    grads = [torch.randn(9, 5, generator=generator).to(device, dtype) for dtype in reversed(DTYPES)]
+    moments = [[torch.zeros_like(master) for master in masters] for _ in range(2)]
+    table = table_of(Piece(45, number, 0, number, 0, number, 0) for number in range(3))
+    chosen.adam(table, torch.ones(3), masters, *moments, grads, weights, 1.0, ADAMW)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.float()
+    torch.optim.AdamW(params, 0.01, (0.9, 0.99), weight_decay=0.1).step()
+    torch.testing.assert_close(masters, params)
+    assert all(w.is_leaf and torch.equal(w, m.to(w.dtype)) for w, m in zip(weights, masters, strict=True))
+
+
+def test_a_master_beyond_fp16_is_no_write_but_a_nan_is(chosen, device):
+    master = torch.tensor([1e6, 1e-10, -1e-10, 1.0] * 5, device=device)
+    weight, expected = master.half(), master.clone()
+    weight[3::4] = expected[3::4] = math.nan
+    chosen.take_written(table_of([Piece(20, 0, 0, weight=0)]), [master], [weight])
+    torch.testing.assert_close(master, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"numel": 10**6}, {"numel": -1}, {"master": 1}, {"grad": -1}, {"weight_offset": -1}, {"grad_offset": 2**63 - 1}],
+)
+def test_a_bad_table_raises_before_any_write(device, change):
+    flats = Flats(device)
+    before = flats.master.clone()
+    flats.pieces[-2] = flats.pieces[-2]._replace(**change)
+    with pytest.raises(RuntimeError, match="a piece"):
+        flats.step(kernels.kernels_for(device, "native"))
+    assert torch.equal(flats.master, before)
+
+
+def test_the_self_check_notices_a_wrong_update(device):
+    native = kernels.kernels_for(device, "native")
+    wrong = dataclasses.replace(native, adam=lambda *arguments: native.adam(*arguments, take_written=False))
+    assert "adam" in self_check.find_difference(wrong, device)
+
+
+def test_large_moments_start_elsewhere_in_their_pages():
+    master = torch.ones(1 << 20)
+    moments = moments_like(master)
+    assert all(moment.shape == master.shape and not moment.any() for moment in moments)
+    assert len({(tensor.data_ptr() - master.data_ptr()) % 4096 // 1024 for tensor in (master, *moments)}) == 3

@@ -50,6 +50,14 @@ def test_a_killed_build_blocks_nobody_and_ranks_build_once(tmp_path):
     assert calls.read_text().count("-shared") == 1
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_kernels_build_without_pythons_headers(tmp_path):
+    code = f"import sysconfig, torch\nsysconfig.get_path = lambda name: {str(tmp_path)!r}\n{USE_KERNELS}"
+    code += 'print(kernels_for(torch.device("cpu")).flatten)'
+    assert start(tmp_path, code, CXX="c++").communicate()[0].split() == ["native", "deepspeed_ext.flatten.default"]
+
+
 def test_without_a_compiler_there_is_one_warning_or_an_error_on_demand(tmp_path):
     code = USE_KERNELS + 'kernels_for(torch.device("cpu"), "native")'
     output = start(tmp_path, code, CXX="no-such-compiler").communicate()[0]

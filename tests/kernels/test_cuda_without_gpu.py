@@ -14,8 +14,8 @@ from deepspeed_ext.ops import build
 
 
 def run_ops_tests(variant, **environment):
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", str(Path(__file__).with_name("test_ops.py"))]
-    command += ["-k", "not beyond_32_bits"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", "not beyond_32_bits"]
+    command += [str(Path(__file__).with_name(name)) for name in ("test_ops.py", "test_adam.py")]
     result = subprocess.run(
         command, env={**os.environ, "KERNEL_VARIANT": variant, **environment}, capture_output=True, text=True
     )
@@ -61,7 +61,8 @@ def test_planner_offsets_beyond_32_bits(tmp_path):
           using namespace dsx;
           const int64_t chunk = int64_t{3} << 31;
           const Move move{2, 0, chunk + 5};
-          grid::for_each_launch({{nullptr, nullptr, 2 * chunk - 1, chunk, 0}}, 2, [&](auto& table, int blocks) {
+          const Segments segments{{nullptr, nullptr, 2 * chunk - 1, chunk, 0}};
+          grid::for_each_launch(segments, 2, [&](auto& table, int blocks) {
             const Tile tile = grid::find_block(table, move, blocks - 1).tile;
             std::printf("%ld %ld %d %d", tile.source_offset, tile.target_offset, tile.count, tile.padding);
           });
@@ -84,10 +85,11 @@ def test_nvcc_compiles_without_spills_and_with_16_byte_accesses(architecture, tm
     command = [nvcc, *build.cuda_flags([architecture]), "-Xptxas=-v", "--keep", "-c", build.source_folder() / "cuda.cu"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert usage == [("0", "0", "0")] * 12  # nine moves and three measures
+    assert usage == [("0", "0", "0")] * len(usage) and len(usage) >= 27  # 9 moves, 3 measures, 12 steps, 3 takes
 
     wide = r"(\.nc)?\.(v4\.[fbu]32|v2\.[bu]64)"
     for kernel in (tmp_path / "cuda.ptx").read_text().split(".entry")[1:]:
         assert re.search(r"ld\.global" + wide, kernel)
-        assert "move_kernel" not in kernel.splitlines()[0] or re.search(r"st\.global" + wide, kernel)
-        assert "fma.rn.f32" not in kernel
+        name = kernel.splitlines()[0]
+        assert "measure_kernel" in name or re.search(r"st\.global" + wide, kernel)
+        assert "step_kernel" in name or "fma.rn.f32" not in kernel

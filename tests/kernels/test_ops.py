@@ -1,11 +1,13 @@
 """The public operators and the engine's own kernels, against expectations written out in plain torch."""
 
+import dataclasses
 import itertools
 import math
 import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from deepspeed_ext import DeepSpeedExtError, ops
 from deepspeed_ext.ops import kernels, reference, self_check
@@ -168,8 +170,41 @@ def test_self_check_passes_and_notices_a_wrong_kernel(device):
     def forgets_scale(flat, tensors, rows, scale, accumulate):
         native.unflatten(flat, tensors, rows, 1.0, accumulate)
 
-    wrong = kernels.Kernels(True, native.flatten, forgets_scale, native.transfer, native.measure)
+    wrong = dataclasses.replace(native, unflatten=forgets_scale)
     assert "unflatten" in self_check.find_difference(wrong, device)
+
+
+def test_plain_tensors_skip_the_dispatcher_unless_something_watches(device):
+    native = kernels.kernels_for(device, "native")
+    assert native.flatten is not torch.ops.deepspeed_ext.flatten.default
+    values, out, seen = torch.ones(3, device=device), torch.empty(3, device=device), []
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append("mode")
+            return operator(*args)
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append("subclass")
+
+    with Mode():
+        native.flatten([values], out, 1, 2.0, None)
+    native.flatten([values.as_subclass(Subclass)], out, 1, 3.0, None)
+    assert seen == ["mode", "subclass"] and out.tolist() == [2] * 3
+    with torch.profiler.profile() as profile:
+        native.flatten([values], out, 1, 1.0, None)
+    assert "deepspeed_ext::flatten" in {event.name for event in profile.events()}
+    native.flatten([torch.tensor([2j], device=device).conj().imag], out[:1], 1, 1.0, None)  # negated lazily
+    assert out[0] == -2
+
+
+def test_a_freed_storage_is_refused(device):
+    tensor = torch.ones(8, device=device)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        kernels.kernels_for(device, "native").flatten([tensor], torch.empty(8, device=device), 1, 1.0, None)
 
 
 BAD_CALLS = {

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 import simulated
+from deepspeed_ext.ops.adam import AdamOptions, Piece, table_of
 from deepspeed_ext.ops.kernels import kernels_for
 from deepspeed_ext.runtime.launch import prepare_environment
 from simulated import DEVICE
@@ -189,6 +190,29 @@ def test_our_kernels_run_on_the_device_and_are_watched_on_both_sides(faulty):
         kernels.unflatten(host, [target := torch.zeros(4)], 1, 1.0, False)
     torch.accelerator.synchronize()
     assert target.tolist() == [3] * 4
+
+
+@planted
+@pytest.mark.parametrize("on_host", [False, True])
+def test_the_update_uses_only_the_pieces_that_it_steps(faulty, on_host):
+    master, exp_avg, exp_avg_sq, grad, weight = (torch.ones(8).pin_memory() if on_host else ones(8) for _ in range(5))
+    table = table_of(Piece(4, 0, start, 0, start, 0, start) for start in (0, 4))
+    with forked():
+        ones(4).copy_(weight[:4], non_blocking=True)
+    kernels, before = kernels_for(master.device, "native"), simulated.host_waits()
+    with finds(PINNED_RACE if on_host else RACE, faulty), simulated.recording() as entries:
+        lists = [master], [exp_avg], [exp_avg_sq], [grad], [weight]
+        kernels.adam(
+            table,
+            torch.tensor([int(faulty), 1]),
+            *lists,
+            1.0,
+            AdamOptions(0.5, 0.5, 0.5, 0.0, 0.0, bias_correction=False),
+        )
+    assert [entry.bytes for entry in entries if entry.name == "deepspeed_ext::adam"] == [36 * (8 if faulty else 4)]
+    assert simulated.host_waits() == before
+    torch.accelerator.synchronize()
+    assert weight.tolist() == [0.5 if faulty else 1] * 4 + [0.5] * 4
 
 
 def test_the_waits_of_the_host_are_counted():

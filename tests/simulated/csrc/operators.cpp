@@ -1,5 +1,6 @@
 // Operators: each runs its CPU kernel on the device's memory, and its schema says what it reads and writes.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/as_strided_native.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -14,6 +15,7 @@ namespace {
 using c10::DispatchKey;
 using c10::IValue;
 using torch::jit::Stack;
+using Arguments = c10::ArrayRef<const IValue>;
 
 // CUDA takes this much from pageable memory without making the host wait.
 constexpr size_t kStagedBytes = 64 << 10;
@@ -52,14 +54,61 @@ bool has_cpu_kernel(const c10::OperatorHandle& op) {
   return is_ours || op.hasKernelForDispatchKey(DispatchKey::CPU);
 }
 
+// An operator that edits in place moves those bytes twice.
+bool reads_what_it_writes(const std::string& name) {
+  static const std::set<std::string> only_write{"aten::copy_", "aten::zero_", "aten::fill_", "aten::_foreach_copy_",
+                                                "aten::_foreach_zero_"};
+  return name == "deepspeed_ext::adam" || (name.ends_with('_') && !only_write.count(name));
+}
+
+// Our update takes a table on the host, which says what elements of the other tensors it uses.
+bool has_table(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("deepspeed_ext::") && schema.arguments()[0].name() == "table";
+}
+
+bool is_table(const c10::FunctionSchema& schema, size_t argument) {
+  return has_table(schema) && (argument == 0 || schema.arguments()[argument].name() == "steps");
+}
+
+// Visits the tensors of one argument, or only the parts that the table names.
+template <typename Visit>
+void each_used(const c10::FunctionSchema& schema, Arguments arguments, size_t argument, Visit&& visit) {
+  if (!has_table(schema) || !arguments[argument].isTensorList()) return each_tensor(arguments[argument], visit);
+  Inside inside;
+  const std::string& name = schema.arguments()[argument].name();
+  const int column = name == "grads" ? 3 : name == "weights" ? 5 : 1;
+  const auto table = arguments[0].toTensor().accessor<int64_t, 2>();
+  std::vector<std::array<int64_t, 3>> runs;  // tensor, begin and end
+  for (int64_t i = 0; i < table.size(0); ++i) {
+    const int64_t numel = table[i][0], tensor = table[i][column], begin = table[i][column + 1];
+    if (!numel || tensor < 0 || (is_table(schema, 1) && !arguments[1].toTensor().accessor<double, 1>()[i])) continue;
+    if (!runs.empty() && runs.back()[0] == tensor && runs.back()[2] == begin) runs.back()[2] += numel;
+    else runs.push_back({tensor, begin, begin + numel});
+  }
+  for (const auto& [index, begin, end] : runs) {
+    const at::Tensor tensor = arguments[argument].toTensorList().get(index);
+    if (!tensor.is_contiguous()) visit(tensor);
+    else visit(at::native::as_strided_tensorimpl(tensor, {end - begin}, {1}, tensor.storage_offset() + begin));
+  }
+}
+
 // The tensors of one call.
 struct Operands {
-  void add(const at::Tensor& tensor, bool written) {
+  void add(const c10::FunctionSchema& schema, Arguments arguments, size_t argument) {
+    if (is_table(schema, argument)) return;
+    const bool written = is_written(schema.arguments()[argument]);
+    const bool twice = written && is_recording() && reads_what_it_writes(schema.name());
+    each_used(schema, arguments, argument, [&](const at::Tensor& tensor) {
+      if (!tensor.is_cpu() || takes_host) add(tensor, written, twice);
+    });
+  }
+  void add(const at::Tensor& tensor, bool written, bool twice = false) {
     add_use(uses, tensor, written);
     if (!is_recording() || tensor.layout() != at::kStrided) return;
-    bytes += tensor.nbytes();
+    bytes += tensor.nbytes() * (twice ? 2 : 1);
     shapes.push_back(tensor.sizes().vec());
   }
+  bool takes_host = false;
   std::vector<Use> uses;
   int64_t bytes = 0;
   std::vector<std::vector<int64_t>> shapes;
@@ -80,6 +129,7 @@ void run_kernel(const c10::OperatorHandle& op, Stack* stack) {
                (op.hasTag(at::Tag::dynamic_output_shape) && schema.name() != "aten::index");
   for (size_t i = 0; i < count; ++i) {
     const c10::Argument& argument = schema.arguments()[i];
+    if (is_table(schema, i)) continue;
     const bool indexes = argument.name() == "indices" && arguments[i].isList();
     each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       // Indices on the host are uploaded first, and a mask's elements are counted.
@@ -97,9 +147,9 @@ void run_kernel(const c10::OperatorHandle& op, Stack* stack) {
   Stack call;
   for (size_t i = 0; i < count; ++i) {
     const bool writes = is_written(schema.arguments()[i]);
+    operands.add(schema, Arguments(arguments.data(), count), i);
     const auto convert = [&](const at::Tensor& tensor) {
       if (tensor.is_cpu()) add_use(host_uses, tensor, false);
-      else operands.add(tensor, writes);
       at::Tensor alias = on_host(tensor);
       if (writes) written.emplace_back(tensor, alias);
       return alias;
@@ -177,10 +227,8 @@ std::unique_ptr<at::ObserverContext> observe_host(const at::RecordFunction& call
   bool on_cpu = true;
   for (const IValue& value : call.inputs()) each_tensor(value, [&](const at::Tensor& t) { on_cpu &= t.is_cpu(); });
   if (!on_cpu) return nullptr;
-  Operands operands;
-  for (size_t i = 0; i < call.inputs().size(); ++i) {
-    each_tensor(call.inputs()[i], [&](const at::Tensor& t) { operands.add(t, is_written(schema->arguments()[i])); });
-  }
+  Operands operands{.takes_host = true};
+  for (size_t i = 0; i < call.inputs().size(); ++i) operands.add(*schema, call.inputs(), i);
   if (operands.uses.empty() && !operands.bytes) return nullptr;
   log({"host kernel", start(kHost, schema->name().c_str(), operands.uses), operands.bytes, std::move(operands.shapes)});
   return nullptr;

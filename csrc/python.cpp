@@ -1,0 +1,141 @@
+// Calls the operators straight from Python. For small tensors, the dispatcher costs several times the work.
+// This file alone is outside torch's stable ABI, so the library is built without it where it does not compile.
+#include <Python.h>
+
+#include <ATen/record_function.h>
+#include <c10/core/TensorImpl.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <string>
+#include <tuple>
+
+#include "operators.h"
+
+namespace dsx {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+// How a tensor's Python object begins. The header that says so takes far longer to compile, so `bind` checks it.
+struct TensorObject {
+  PyObject_HEAD
+  c10::TensorImpl* impl;
+};
+
+PyObject *tensor_type, *parameter_type;  // torch keeps them alive
+
+bool is_plain(const c10::TensorImpl& tensor) {
+  const DispatchKeySet keys = tensor.key_set()
+                                  .remove(DispatchKey::AutogradFunctionality)
+                                  .remove(DispatchKey::ADInplaceOrView)
+                                  .remove(DispatchKey::AutocastCPU)
+                                  .remove(DispatchKey::AutocastCUDA);
+  constexpr DispatchKeySet on_cpu(DispatchKey::CPU), on_cuda(DispatchKey::CUDA);
+  return (keys == on_cpu || keys == on_cuda) && tensor.is_contiguous();
+}
+
+// Each returns false for anything unusual, which is left to the dispatcher.
+bool parse(PyObject* object, Array& array) {
+  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != tensor_type && type != parameter_type) return false;
+  c10::TensorImpl& tensor = *reinterpret_cast<TensorObject*>(object)->impl;
+  if (!is_plain(tensor)) return false;
+  array = {tensor.storage().nbytes() ? tensor.mutable_data() : nullptr, tensor.numel(),
+           static_cast<int32_t>(tensor.dim()), static_cast<int16_t>(tensor.is_cpu() ? kCpu : tensor.get_device()),
+           tensor.dtype().toScalarType()};
+  return true;
+}
+
+bool parse(PyObject* object, Arrays& arrays) {
+  if (!PyList_Check(object)) return false;
+  arrays.resize(PyList_GET_SIZE(object));
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!parse(PyList_GET_ITEM(object, i), arrays[i])) return false;
+  }
+  return true;
+}
+
+bool parse(PyObject* object, std::optional<Array>& array) {
+  return object == Py_None || parse(object, array.emplace());
+}
+
+bool parse(PyObject* object, int64_t& value) {
+  if (!PyLong_CheckExact(object)) return false;
+  int overflow;
+  value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+bool parse(PyObject* object, double& value) {
+  if (!PyFloat_CheckExact(object)) return false;
+  value = PyFloat_AS_DOUBLE(object);
+  return true;
+}
+
+bool parse(PyObject* object, bool& value) {
+  value = object == Py_True;
+  return PyBool_Check(object);
+}
+
+// Profilers and dispatch modes see only what the dispatcher calls.
+bool is_watched() {
+  return at::hasCallbacks() || c10::impl::tls_local_dispatch_key_set().included_.has(DispatchKey::Python);
+}
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+template <typename... Arguments>
+bool try_directly(void (*function)(Arguments...), PyObject* const* objects, Py_ssize_t count) {
+  if (count != sizeof...(Arguments) || is_watched()) return false;
+  std::tuple<std::decay_t<Arguments>...> arguments;
+  if (!std::apply([&](auto&... each) { return (parse(*objects++, each) && ...); }, arguments)) return false;
+  WithoutGil unlocked;
+  std::apply(function, arguments);
+  return true;
+}
+
+template <auto kFunction>
+PyObject* call(PyObject* dispatched, PyObject* const* objects, Py_ssize_t count) {
+  try {
+    if (try_directly(kFunction, objects, count)) Py_RETURN_NONE;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    return nullptr;
+  }
+  return PyObject_Vectorcall(dispatched, objects, count, nullptr);
+}
+
+template <auto kFunction>
+PyMethodDef entry(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<kFunction>)), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef entries[] = {entry<flatten>("flatten"), entry<unflatten>("unflatten"), entry<transfer>("transfer"),
+                         entry<measure>("measure")};
+
+// bind(name, operator, torch.Tensor, torch.nn.Parameter, any tensor): a shortcut to `operator`, or that itself.
+PyObject* bind(PyObject*, PyObject* arguments) {
+  const char* name;
+  PyObject *dispatched, *tensor;
+  if (!PyArg_ParseTuple(arguments, "sOOOO", &name, &dispatched, &tensor_type, &parameter_type, &tensor)) return nullptr;
+  PyObject* address = PyObject_GetAttrString(tensor, "_cdata");
+  if (!address) return nullptr;
+  const bool is_laid_out_so = PyLong_AsVoidPtr(address) == reinterpret_cast<TensorObject*>(tensor)->impl;
+  Py_DECREF(address);
+  for (PyMethodDef& method : entries) {
+    if (is_laid_out_so && std::string(name) == method.ml_name) return PyCFunction_New(&method, dispatched);
+  }
+  return Py_NewRef(dispatched);
+}
+
+PyMethodDef methods[] = {{"bind", bind, METH_VARARGS, nullptr}, {}};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "libdeepspeed_ext", nullptr, -1, methods};
+
+}  // namespace
+}  // namespace dsx
+
+PyMODINIT_FUNC PyInit_libdeepspeed_ext() { return PyModule_Create(&dsx::module); }
