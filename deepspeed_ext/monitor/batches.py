@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,19 +18,39 @@ def is_packed(inputs: Mapping[str, Any]) -> bool:
     return not (isinstance(mask, torch.Tensor) and mask.ndim == 2 and bool(mask.max() <= 1))
 
 
+class _Text(NamedTuple):
+    ids: torch.Tensor
+    mask: torch.Tensor | None
+
+    @classmethod
+    def of(cls, ids: Any, mask: Any) -> "_Text | None":
+        if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point():
+            return None
+        return cls(ids, mask if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else None)
+
+    def within(self, span: Span) -> tuple[torch.Tensor, torch.Tensor]:
+        """The span's tokens without padding, and which of its places hold them."""
+        ids = self.ids[span.row, span.start : span.stop].cpu()
+        is_real = ids >= 0
+        if self.mask is not None:
+            is_real &= self.mask[span.row, span.start : span.stop].cpu() != 0
+        return ids[is_real], is_real
+
+
 class SeenBatch:
     """Owns a batch's token ids and token losses, until the record."""
 
     def __init__(self, model: torch.nn.Module, args: tuple[Any, ...], inputs: Mapping[str, Any], outputs: Any) -> None:
         ids, labels = inputs.get("input_ids", args[0] if args else None), inputs.get("labels")
         losses = _token_losses(model, inputs, outputs)
-        if losses is not None and losses.shape[1] > 1 and getattr(ids, "shape", None) != losses.shape:
-            ids = labels  # a decoder's
-        is_text = isinstance(ids, torch.Tensor) and ids.ndim == 2 and not ids.is_floating_point()
-        self._ids, self._losses, self._mask = ids if is_text else None, losses, inputs.get("attention_mask")
+        text, self._source = _Text.of(ids, inputs.get("attention_mask")), None
+        has_own_ids = getattr(ids, "shape", None) != getattr(losses, "shape", None) or _is_encoder_decoder(model)
+        if losses is not None and losses.shape[1] > 1 and has_own_ids:  # the losses are a decoder's
+            text, self._source = _Text.of(labels, None), text
+        self._text, self._losses = text, losses
         self.spans: list[Span] = []
         self.has_documents = False
-        if (table := self._ids if self._ids is not None else losses) is not None:
+        if (table := text.ids if text else losses) is not None:
             rows, length = table.shape
             positions = inputs.get("position_ids")
             if isinstance(positions, torch.Tensor) and positions.shape[-1] == length and is_packed(inputs):
@@ -47,20 +67,18 @@ class SeenBatch:
         return [{"loss": each.mean().item(), "labelled": len(each)} if len(each) else {} for each in labelled]
 
     def quote(self, number: int, most: int) -> dict[str, Any]:
-        """Up to `most` of a sample's tokens, around the one with the largest loss."""
-        if self._ids is None:
+        """Up to `most` of a sample's tokens, around the one with the largest loss, and as many of an encoder's."""
+        if self._text is None:
             return {}
-        span = row, start, stop = self.spans[number]
-        ids = self._ids[row, start:stop].cpu()
-        is_real = ids >= 0
-        if isinstance(self._mask, torch.Tensor) and self._mask.shape == self._ids.shape:
-            is_real &= self._mask[row, start:stop].cpu() != 0
-        ids = ids[is_real]
-        has_worst = self._losses is not None and self._losses.shape == self._ids.shape and len(ids)
+        ids, is_real = self._text.within(span := self.spans[number])
+        has_worst = self._losses is not None and self._losses.shape == self._text.ids.shape and len(ids)
         losses = self._losses_in(span)[is_real].nan_to_num(math.inf, math.inf, -math.inf) if has_worst else None
         worst = int(losses.argmax()) if losses is not None and losses.max() > -math.inf else None
         first = min(max((worst or 0) - most // 2, 0), max(len(ids) - most, 0))
-        return {"tokens": ids[first : first + most].tolist()} | ({} if worst is None else {"worst": worst - first})
+        quote = {"tokens": ids[first : first + most].tolist()} | ({} if worst is None else {"worst": worst - first})
+        if self._source and len(self._source.ids) == len(self._text.ids):
+            quote["input_tokens"] = self._source.within(Span(span.row, 0, self._source.ids.shape[1]))[0][:most].tolist()
+        return quote
 
     def _losses_in(self, span: Span) -> torch.Tensor:
         assert self._losses is not None
@@ -109,8 +127,7 @@ def _as_the_model_does(
 ) -> torch.Tensor:
     """Logits predict the next label, or the one at their own place. The model's own loss tells which."""
     if (loss := _field(outputs, "loss")) is None or loss.numel() != 1:
-        is_decoder = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-        return causal if is_decoder and hasattr(model, "generate") else in_place
+        return causal if not _is_encoder_decoder(model) and hasattr(model, "generate") else in_place
 
     def error_of(losses: torch.Tensor) -> torch.Tensor:
         is_label = losses != -math.inf
@@ -119,6 +136,10 @@ def _as_the_model_does(
         return torch.stack([(total / count - loss).abs().reshape(()) for count in counts]).min()
 
     return torch.where(error_of(in_place) < error_of(causal), in_place, causal)
+
+
+def _is_encoder_decoder(model: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
 def _moved(table: torch.Tensor, by: int, filler: float) -> torch.Tensor:

@@ -23,14 +23,14 @@ def write_comparison(first: Run, second: Run) -> str:
     if not len(steps):
         spans = " and ".join(f"{run.steps[0]} to {run.steps[-1]}" for run in (first, second))
         return "\n".join([*lines, f"The runs have recorded no step in common: they have {spans}."])
-    groups = min(len(rates) for run in (first, second) for rates in run.rates)
+    groups = min(run.rates.shape[1] for run in (first, second))
     overall = ["the loss", "the global norm", *(f"the rate of group {group}" for group in range(groups))]
     a, b = (
         numpy.column_stack(
             [
                 run.losses,
                 run.global_norms,
-                numpy.array([rates[:groups] for rates in run.rates]),
+                run.rates[:, :groups],
                 run.norms[:, [at[name] for name in names]],
             ]
         )[own]

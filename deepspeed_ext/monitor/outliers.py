@@ -20,6 +20,7 @@ _LEAST_SPREAD, _SHORT_RUNS_SPREAD = 0.05, 1.0  # the second is divided by the ro
 _NEIGHBOURS = 10
 
 Array = NDArray[numpy.float64]
+Mask = NDArray[numpy.bool_]
 
 
 class Spikes(NamedTuple):
@@ -29,7 +30,7 @@ class Spikes(NamedTuple):
     values: Array
     ratios: Array
     scores: Array
-    flagged: NDArray[numpy.bool_]
+    flagged: Mask
 
 
 class Unusual(NamedTuple):
@@ -43,19 +44,19 @@ class Unusual(NamedTuple):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     with warnings.catch_warnings(), numpy.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
         yield
 
 
-@_quietly()
+@quietly()
 def relative_to_usual(norms: Array) -> Array:
     usual = _middle(numpy.where(norms > 0, norms, numpy.nan))
     return numpy.where(norms > 0, norms / usual, norms)
 
 
-@_quietly()
+@quietly()
 def find_spikes(run: Run) -> Spikes:
     largest = [
         max((each.norm for each in samples if each.norm is not None), default=numpy.nan) for samples in run.samples
@@ -69,13 +70,13 @@ def find_spikes(run: Run) -> Spikes:
     ratios = values / _usual_level(values)
     logs = numpy.where(ratios > 0, numpy.log(ratios), numpy.nan)
     least = max(_LEAST_SPREAD, _SHORT_RUNS_SPREAD / numpy.sqrt(len(values)) / 2)
-    scores = numpy.nan_to_num(logs / numpy.fmax(_spread(logs), least), nan=0, posinf=0, neginf=0)
+    scores = numpy.nan_to_num(logs / numpy.fmax(spread(logs), least), nan=0, posinf=0, neginf=0)
     needed = numpy.full(values.shape[1], SPIKE_SCORE)
     needed[: len(run.names)] += numpy.log(max(len(run.names), 1)) / 2
     return Spikes([*run.names, *overall], values, ratios, scores, (scores >= needed) & (ratios >= LEAST_SPIKE))
 
 
-@_quietly()
+@quietly()
 def rank_samples(run: Run) -> list[Unusual]:
     """All recorded samples, the most unusual first."""
     places = [(row, sample) for row, samples in enumerate(run.samples) for sample in samples]
@@ -89,7 +90,7 @@ def rank_samples(run: Run) -> list[Unusual]:
     if numpy.isnan(logs).all():  # older records have no medians
         logs = numpy.log(numpy.where(figures > 0, figures, numpy.nan))
     logs[:, 1] *= numpy.sqrt([sample.labelled for _, sample in places])  # a mean of few tokens strays further by chance
-    scores = (logs - _middle(logs)) / numpy.fmax(_spread(logs), _LEAST_SPREAD)
+    scores = (logs - _middle(logs)) / numpy.fmax(spread(logs), _LEAST_SPREAD)
     totals = numpy.where(
         is_spoiled, numpy.inf, numpy.linalg.norm(numpy.nan_to_num(scores, posinf=0).clip(min=0), axis=1)
     )
@@ -121,7 +122,7 @@ def _usual_level(values: Array) -> Array:
     return numpy.where(usual > 0, usual, numpy.nan)
 
 
-def _spread(logs: Array) -> Array:
+def spread(logs: Array) -> Array:
     """The standard deviation that the median deviation implies."""
     return 1.4826 * _middle(numpy.abs(logs - _middle(logs)))
 

@@ -1,5 +1,6 @@
-"""Draws a monitor file: each parameter's norm against its usual level, over the run's figures and its samples."""
+"""Draws a run: its gradients on the left, its updates on the right, and under them the figures that it has."""
 
+import itertools
 import os
 import warnings
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy
 from ..errors import ArgumentError, UnsupportedError
 from ..log import printable
 from .history import History, Run
-from .outliers import Unusual, find_spikes, rank_samples, relative_to_usual
+from .outliers import Array, quietly, relative_to_usual
+from .verdict import Verdict, judge
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_LABELS = 500, 1000, 40
+_MOST_ROWS, _MOST_COLUMNS, _MOST_LABELS, _MOST_LINES = 700, 500, 56, 8
 _RANGE = 1e-50, 1e50  # wider than fp32, and narrow enough for a logarithmic axis
-_ALARM, _FLAG = "#c400c4", "#e08a00"
+_ALARM, _FLAG, _UNKNOWN = "#c400c4", "#e08a00", "#c8c8c8"
 
 
 def draw(history: History, path: str | os.PathLike[str]) -> list[Path]:
@@ -33,50 +35,89 @@ def draw(history: History, path: str | os.PathLike[str]) -> list[Path]:
     return list(runs)
 
 
+@quietly()
 def _draw_run(run: Run, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise UnsupportedError("--plot needs matplotlib: pip install matplotlib.") from error
 
-    figure = Figure(figsize=(11, 10), dpi=100, layout="constrained")
-    heat, loss, norm, noise, samples = panels = figure.subplots(5, sharex=True, height_ratios=(4.5, 1, 1, 1, 1.5))
+    verdict, panels = judge(run), _panels(run)
+    rows = -(-(len(panels) + bool(verdict.unusual)) // 2)
+    heights = [min(1.5 + 0.13 * len(run.names), 7.6), *[1.25] * rows]
+    figure = Figure(figsize=(13, sum(heights) + 1.6), dpi=100, layout="constrained")
+    grid = figure.subplots(1 + rows, 2, sharex=True, height_ratios=heights, squeeze=False)
+    titles = "; ".join(cause.title for cause in verdict.causes[:4]) or "nothing stands out"
+    figure.suptitle(f"Verdict: {titles}", fontweight="bold")
     if run.names:
-        _draw_heat_map(figure, heat, run)
-    for axes, values, label in (
-        (loss, run.losses, "loss"),
-        (norm, run.global_norms, "global norm"),
-        (noise, run.noise_scales, "noise scale\n(samples)"),
-    ):
-        values = _in_range(values)
-        if (values > 0).any():
-            axes.semilogy(run.steps, numpy.where(values > 0, values, numpy.nan), marker="." * (len(values) < 50), lw=1)
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("")
-            if numpy.nanmax(values) < 100 * values[values > 0].min():
-                axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
-        else:
-            _say_not_recorded(axes)
-        axes.set_ylabel(label)
-        axes.grid(alpha=0.3)
-    _draw_samples(samples, rank_samples(run))
-    flagged, marks = run.steps[find_spikes(run).flagged.any(axis=1)], {}
-    for label, steps, colour in (("spike", flagged, _FLAG), ("first NaN or Inf", list(run.nonfinite)[:1], _ALARM)):
-        for axes in panels[1:] if len(steps) else ():
-            marks[label] = axes.vlines(
-                steps, 0, 1, transform=axes.get_xaxis_transform(), color=colour, lw=1, ls="--", zorder=0
-            )
-    if marks:
-        loss.legend(marks.values(), marks, loc="upper right", fontsize="small", ncols=2)
-    samples.set_xlabel("step")
-    samples.xaxis.get_major_locator().set_params(integer=True)
+        _draw_gradients(grid[0, 0], run)
+        _draw_updates(grid[0, 1], run)
+        _label_rows(grid[0], run, verdict)
+    small = list(grid[1:].flat)
+    for axes, (label, lines) in zip(small, panels.items(), strict=False):
+        _draw_lines(axes, run, label, lines)
+    if verdict.unusual:
+        _draw_samples(small[len(panels)], verdict)
+    for axes in small[len(panels) + bool(verdict.unusual) :]:
+        axes.set_axis_off()
+    spikes = run.steps[verdict.spikes.flagged.any(axis=1)]
+    for label, steps, colour in (("spike", spikes, _FLAG), ("first NaN or Inf", list(run.nonfinite)[:1], _ALARM)):
+        for axes in small[: min(len(panels), 2)] if len(steps) else ():
+            style = {"color": colour, "lw": 1, "ls": "--", "zorder": 0, "label": label}
+            axes.vlines(steps, 0, 1, transform=axes.get_xaxis_transform(), **style)
+    for axes in small:
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, fontsize=8, frameon=False, borderpad=0)
+    for axes in [axes for axes in grid.flat if axes.axison][-2:]:
+        axes.set_xlabel("step")
+        axes.xaxis.set_tick_params(labelbottom=True)
+        axes.xaxis.get_major_locator().set_params(integer=True)
     try:
         figure.savefig(path)
     except (OSError, ValueError, RuntimeError) as error:  # the last for a format that needs TeX
         raise ArgumentError(f"Cannot write the plot to {path}: {error}") from error
 
 
-def _draw_heat_map(figure: Any, axes: Any, run: Run) -> None:
+def _panels(run: Run) -> dict[str, dict[str, Array]]:
+    """Each one's lines by their labels, for the figures that were recorded."""
+    is_clipped = (run.global_norms > run.limits).any()
+    rates = numpy.unique(run.rates, axis=1, return_index=True)[1]
+    panels = {
+        "loss": {"": run.losses},
+        "global norm": {"": run.global_norms, "clipping limit": run.limits * is_clipped},
+        "rate": {f"group {n}" * (len(rates) > 1): run.rates[:, n] for n in sorted(rates)[:_MOST_LINES]},
+        "noise scale": {"": run.noise_scales},
+    }
+    panels = {label: {k: v for k, v in lines.items() if (v > 0).any()} for label, lines in panels.items()}
+    return {label: lines for label, lines in panels.items() if lines}
+
+
+def _draw_lines(axes: Any, run: Run, label: str, lines: dict[str, Array]) -> None:
+    for name, values in lines.items():
+        axes.plot(run.steps, values.clip(-_RANGE[1], _RANGE[1]), marker="." * (len(values) < 50), lw=1, label=name)
+    values = numpy.concatenate(list(lines.values()))
+    if not (values < 0).any() and numpy.nanmax(values) > 30 * values[values > 0].min() > _RANGE[0]:
+        axes.set_yscale("log", nonpositive="mask")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.set_title(label, loc="left", fontsize=10, pad=3)
+    axes.grid(alpha=0.3)
+
+
+def _draw_gradients(axes: Any, run: Run) -> None:
+    axes.set_title("Gradient norm, in times the parameter's median\nblack: zero; purple: not finite", fontsize=10)
+    _draw_heat_map(axes, run, relative_to_usual(run.norms), (0.1, 10), "RdBu_r", _ALARM)
+
+
+def _draw_updates(axes: Any, run: Run) -> None:
+    axes.set_title("Update, as a share of the weight's norm\nblack: zero; grey: not known", fontsize=10)
+    usual = numpy.nanmedian(run.updates, axis=0)
+    usual = usual[usual > 0]
+    low, high = numpy.log10(numpy.quantile(usual, [0, 1]).clip(1e-9, 0.3)) if len(usual) else (-5, -2)
+    _draw_heat_map(axes, run, run.updates, (10 ** (low - 0.5), 10 ** (high + 0.5)), "GnBu", _UNKNOWN)
+
+
+def _draw_heat_map(axes: Any, run: Run, values: Any, limits: tuple[float, float], colours: str, bad: str) -> None:
     from matplotlib import colormaps
     from matplotlib.colors import LogNorm
 
@@ -84,9 +125,7 @@ def _draw_heat_map(figure: Any, axes: Any, run: Run) -> None:
     steps, count = run.steps, len(run.names)
     columns = numpy.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     rows = numpy.arange(0, count, max(-(-count // _MOST_ROWS), 1))
-    cells = _in_range(
-        numpy.fmax.reduceat(numpy.fmax.reduceat(relative_to_usual(run.norms), columns, axis=0), rows, axis=1).T
-    )
+    cells = numpy.fmax.reduceat(numpy.fmax.reduceat(values, columns, axis=0), rows, axis=1).T.astype(float)
     spacing = (steps[-1] - steps[0]) / (len(steps) - 1) if len(steps) > 1 else 1
     edges = numpy.append(steps[columns], steps[-1] + spacing) - spacing / 2
     with warnings.catch_warnings():
@@ -94,47 +133,74 @@ def _draw_heat_map(figure: Any, axes: Any, run: Run) -> None:
         mesh = axes.pcolormesh(
             edges,
             numpy.append(rows, count),
-            numpy.where(cells == 0, 0.01, cells.clip(0.1, 10)),
-            norm=LogNorm(0.1, 10),
-            cmap=colormaps["RdBu_r"].with_extremes(bad=_ALARM, under="black"),
+            numpy.where(cells == 0, limits[0] / 10, cells.clip(*limits)),
+            norm=LogNorm(*limits),
+            cmap=colormaps[colours].with_extremes(bad=bad, under="black"),
         )
-    label = "times its median (black: zero; purple: not finite)"
-    figure.colorbar(mesh, ax=axes, pad=0.01, label=label, ticks=[0.1, 0.3, 1, 3, 10], format="{x:g}")
-    labelled = numpy.unique(numpy.linspace(0, count - 1, min(count, _MOST_LABELS)).round().astype(int))
-    axes.set_yticks(labelled + 0.5, _shortened([run.names[row] for row in labelled]), fontsize=7, parse_math=False)
-    axes.invert_yaxis()
-    axes.set_title("Gradient norm of each parameter, against its own usual level")
+    axes.figure.colorbar(mesh, cax=axes.inset_axes([1.015, 0, 0.025, 1]), format="{x:g}").ax.yaxis.set_minor_formatter(
+        ""
+    )
+    axes.set_ylim(count, 0)
 
 
-def _draw_samples(axes: Any, unusual: list[Unusual]) -> None:
-    """The ten that the report lists are numbered."""
-    axes.set_ylabel("top samples,\ntimes the median")
-    ratios = {"norm": [each.norm_ratio for each in unusual], "loss": [each.loss_ratio for each in unusual]}
-    ratios = {name: values for name, values in ratios.items() if any(value > 0 for value in values)}
-    if not ratios:
-        return _say_not_recorded(axes)
-    for name, values in ratios.items():
-        shown = numpy.where(numpy.array(values) > 0, numpy.clip(values, *_RANGE), numpy.nan)
-        axes.scatter([each.step for each in unusual], shown, s=7, label=name, linewidths=0)
-    for number, each in enumerate(unusual[:10], 1):
-        if (height := numpy.fmax(each.norm_ratio, each.loss_ratio)) > 0:
-            axes.annotate(number, (each.step, min(height, _RANGE[1])), (3, 0), textcoords="offset points", fontsize=7)
-    axes.set_yscale("log", base=2)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+def _label_rows(pair: Any, run: Run, verdict: Verdict) -> None:
+    """The parameters of the first cause that has any get a bar, and their labels a colour."""
+    suspects = numpy.isin(run.names, next((list(cause.names) for cause in verdict.causes if cause.names), []))
+    modules, places, labels = _modules(_shortened(run.names)), [], []
+    for name, start, stop in modules:
+        if not places or (start + stop) / 2 - places[-1][0] >= len(run.names) / _MOST_LABELS:
+            places.append(((start + stop) / 2, suspects[start:stop].any()))
+            labels.append(name if len(name) <= 44 else f"…{name[-43:]}")
+    pair[0].set_yticks([place for place, _ in places], labels, fontsize=8, parse_math=False)
+    pair[1].set_yticks([place for place, _ in places], [""] * len(places))
+    for label, (_, is_suspect) in zip(pair[0].get_yticklabels(), places, strict=True):
+        label.set(**{"color": _ALARM, "fontweight": "bold"} if is_suspect else {})
+    borders = [start for _, start, _ in modules[1:]] if len(modules) <= min(len(run.names) / 2, 100) else []
+    for axes in pair:
+        across, marked = axes.get_yaxis_transform(), numpy.flatnonzero(suspects)
+        axes.hlines(borders, 0, 1, transform=across, color="black", lw=0.4, alpha=0.6)
+        axes.vlines([-0.006] * len(marked), marked, marked + 1, transform=across, color=_ALARM, lw=3, clip_on=False)
 
 
-def _say_not_recorded(axes: Any) -> None:
-    axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", va="center", color="gray")
-    axes.set_yticks([])
-
-
-def _in_range(values: Any) -> Any:
-    return numpy.where(values > 0, values.clip(*_RANGE), values)
+def _modules(names: list[str]) -> list[tuple[str, int, int]]:
+    """Stretches of rows, under the finest modules that there is room to name."""
+    if len(names) <= _MOST_LABELS:
+        return [(name, row, row + 1) for row, name in enumerate(names)]
+    paths, coarser = [name.split(".") for name in names], []
+    for depth in range(1, 31):
+        modules, start = [], 0
+        for path, members in itertools.groupby(path[:depth] for path in paths):
+            modules.append((".".join(path), start, start := start + len(list(members))))
+        if len(modules) > _MOST_LABELS:
+            return coarser if len(coarser) >= _MOST_LABELS / 8 else modules
+        coarser = modules if len(modules) > len(coarser) else coarser
+    return coarser
 
 
 def _shortened(names: list[str]) -> list[str]:
     prefix = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
-    names = [printable(name.removeprefix(prefix).removeprefix(".").removesuffix(".weight")) for name in names]
-    return [name if len(name) <= 48 else f"…{name[-47:]}" for name in names]
+    if any(name[len(prefix) + 1 :][:1].isdigit() for name in names):  # "layers.0" says more than "0"
+        prefix = prefix.rpartition(".")[0]
+    names = [name.removeprefix(prefix).removeprefix(".").removesuffix(".weight") for name in names]
+    return [printable(name.removesuffix(".default")) for name in names]
+
+
+def _draw_samples(axes: Any, verdict: Verdict) -> None:
+    """Those that the verdict names get a ring."""
+    unusual = verdict.unusual
+    ratios = {"norm": [each.norm_ratio for each in unusual], "loss": [each.loss_ratio for each in unusual]}
+    for name, values in ratios.items():
+        if (shown := numpy.array(values) > 0).any():
+            steps = numpy.array([each.step for each in unusual])
+            axes.scatter(steps[shown], numpy.clip(values, *_RANGE)[shown], s=7, label=name, linewidths=0)
+            axes.set_yscale("log", base=2)
+    named = [each for cause in verdict.causes for each in cause.samples]
+    rings = [
+        (each.step, min(top, _RANGE[1])) for each in named if (top := numpy.fmax(each.norm_ratio, each.loss_ratio)) > 0
+    ]
+    if rings:
+        axes.scatter(*zip(*rings, strict=True), s=70, facecolors="none", edgecolors=_ALARM, label="bad row")
+    axes.margins(y=0.15)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_title("top samples, in times the median", loc="left", fontsize=10, pad=3)
+    axes.grid(alpha=0.3)

@@ -1,67 +1,79 @@
-"""Finds the parameters whose gradients vanish or explode, and words that with the spikes and the unusual samples."""
+"""Words a run's verdict, and after it the run's figures, its spikes and its most unusual samples."""
 
-import warnings
+import collections
+import re
+import textwrap
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy
 
-from ..log import escaped, listing, nonfinite_places, printable
+from ..log import escaped, listing, printable
 from .history import History, Run
 from .lines import Sample
-from .outliers import Array, Spikes, Unusual, find_spikes, rank_samples
+from .outliers import Spikes, Unusual
+from .verdict import FIRST_STEPS, Cause, Verdict, judge, times
 
-DRIFT = 100  # between the medians of the first and the last tenth of the records
-OUT_OF_LINE = 1e4  # between a parameter's last tenth and the median parameter's
-_CAUGHT_UP = 10  # times the median parameter's first norm
-_SHOWN, _WIDEST = 10, 100
+_SHOWN = 10
+_WRAPPER = textwrap.TextWrapper(116, "   ", "   ", break_long_words=False, break_on_hyphens=False)
 
 Decode = Callable[[Sequence[int]], str]
 
 
-class Finding(NamedTuple):
-    severity: float
-    name: str
-    detail: str
-
-
 def write_report(history: History, decode: Decode | None = None) -> str:
-    runs = history.runs
-    parts = ["\n".join(notes)] if (notes := _skipped_lines(history)) else []
+    runs, parts = history.runs, []
     for number, run in enumerate(runs, 1):
         title = f"=== Run {number} of {len(runs)}, lines {run.first_line} to {run.last_line} ===\n"
-        parts.append(title * (len(runs) > 1) + _verdict(run, decode))
-    return ("\n\n" if len(runs) > 1 else "\n").join(parts)
-
-
-def _skipped_lines(history: History) -> list[str]:
-    notes = []
+        sections = filter(None, _sections(run, judge(run), decode))
+        parts.append(title * (len(runs) > 1) + "\n\n".join(map("\n".join, sections)))
     if damaged := history.damaged:
-        notes.append(f"Lines skipped because they were cut off or damaged: {damaged.count} ({damaged.first})")
+        parts.append(f"Lines skipped because they were cut off or damaged: {damaged.count} ({damaged.first})")
     if newer := history.newer:
-        notes.append(f"Lines skipped because a later release wrote them: {newer.count} ({newer.first})")
-    return notes
+        parts.append(f"Lines skipped because a later release wrote them: {newer.count} ({newer.first})")
+    return "\n\n".join(parts)
 
 
-def _verdict(run: Run, decode: Decode | None) -> str:
-    with warnings.catch_warnings(), numpy.errstate(all="ignore"):
-        warnings.simplefilter("ignore", RuntimeWarning)  # of medians over nothing but NaN
-        vanishing, exploding = _drifts(run)
-    spikes, unusual = find_spikes(run), rank_samples(run)
-    sections = {"Vanishing": vanishing, "Exploding": exploding, "Spikes": _spikes(run, spikes)}
-    if unusual:
-        sections["Samples at spikes"] = _samples_at_spikes(run, spikes, unusual)
-    lines = _summary(run)
-    for title, findings in sections.items():
-        lines += ["", f"{title}: {len(findings) or 'none'}"]
-        shown = sorted(findings, key=lambda finding: -finding.severity)[:_SHOWN]
-        width = min(max((len(printable(finding.name)) for finding in shown), default=0), _WIDEST)
-        lines += [f"  {printable(finding.name):{width}}  {finding.detail}" for finding in shown]
-        if len(findings) > len(shown):
-            lines.append(f"  and {len(findings) - len(shown)} milder ones")
-    if unusual:
-        lines += ["", "Most unusual samples:", *_listed(unusual[:_SHOWN], decode)]
-    return "\n".join([*lines, "", _first_nonfinite(run)])
+def _sections(run: Run, verdict: Verdict, decode: Decode | None) -> list[list[str]]:
+    causes = verdict.causes
+    opening = [f"Verdict: {_count(len(causes), 'likely cause') if causes else 'nothing stands out'}."]
+    if verdict.is_too_short:
+        opening[0] += f" The first {FIRST_STEPS} updates are judged only for NaN and bad rows."
+    for number, cause in enumerate(causes, 1):
+        opening += ["", *_worded(number, cause, run, decode)]
+    sections, quoted = [opening, _summary(run)], [each for cause in causes for each in cause.samples]
+    if all(cause.title in ("Bad rows", "Spikes", "NaN or Inf") for cause in causes):  # others explain what follows
+        rest = [each for each in verdict.unusual[:_SHOWN] if each not in quoted[:_SHOWN]]
+        title = f"The {'next ' * bool(quoted)}most unusual samples, which a clean run could have too:"
+        sections += [_spikes(run, verdict), [title, *_listed(rest, decode, "  ")] if rest else []]
+        quoted += rest
+    if decode is None and any(each.sample.tokens for each in quoted):
+        sections.append(["Add --tokenizer NAME to see the samples' text."])
+    elif decode is not None and not any(each.sample.tokens for each in verdict.unusual):
+        sections.append(['The records have no tokens to quote. Set "samples" and "sample_tokens" for the monitor.'])
+    return sections
+
+
+def _worded(number: int, cause: Cause, run: Run, decode: Decode | None) -> list[str]:
+    title, texts = f"{number}. {cause.title}", [cause.evidence]
+    if cause.names:
+        title += f", in {len(cause.names)} of {_count(len(run.names), 'parameter')}"
+        texts.insert(0, listing(_patterns(cause.names, run.names), most=6))
+    lines = [title, *(line for text in texts for line in _WRAPPER.wrap(text))]
+    lines += _listed(cause.samples[:_SHOWN], decode, "   ")
+    return lines + [f"   and {len(cause.samples) - _SHOWN} more"] * (len(cause.samples) > _SHOWN)
+
+
+def _patterns(names: Sequence[str], everything: list[str]) -> list[str]:
+    """Few globs that match just these names: whole modules, or the same part of every numbered one."""
+
+    def globs(name: str) -> list[str]:
+        forms = (form.split(".", 30) for form in (name, re.sub(r"(?<![^.])\d+(?![^.])", "*", name)))
+        return [".".join([*parts[:end], "*"][: len(parts)]) for parts in forms for end in range(len(parts) + 1)]
+
+    chosen, matched = (
+        collections.Counter(glob for name in each for glob in set(globs(name))) for each in (names, everything)
+    )
+    widest = (max(globs(name), key=lambda glob: chosen[glob] * (chosen[glob] == matched[glob])) for name in names)
+    return list(dict.fromkeys(g if chosen[g] == matched[g] > 1 else n for n, g in zip(names, widest, strict=True)))
 
 
 def _summary(run: Run) -> list[str]:
@@ -69,10 +81,11 @@ def _summary(run: Run) -> list[str]:
     lines = [
         f"{_count(len(steps), 'record')} of {_count(len(run.names), 'parameter')}, steps {steps[0]} to {steps[-1]}"
     ]
-    if len(losses := run.losses[numpy.isfinite(run.losses)]):
-        lines.append(f"Loss: {losses[0]:.3g} at first, {losses[-1]:.3g} at last, {losses.max():.3g} at most")
-    if len(norms := run.global_norms[numpy.isfinite(run.global_norms)]):
-        lines.append(f"Global norm: {norms[0]:.3g} at first, {norms[-1]:.3g} at last, {norms.max():.3g} at most")
+    for name, values in (("Loss", run.losses), ("Global norm", run.global_norms)):
+        if len(values := values[numpy.isfinite(values)]):
+            lines.append(f"{name}: {values[0]:.3g} at first, {values[-1]:.3g} at last, {values.max():.3g} at most")
+    if clipped := ((run.limits > 0) & (run.global_norms > run.limits)).sum():
+        lines.append(f"Clipped: {clipped} of {len(steps)} recorded updates, at {run.limits[run.limits > 0][-1]:.3g}")
     if len(scales := run.noise_scales[numpy.isfinite(run.noise_scales)]):
         lines.append(f"Noise scale: {scales[-1]:.3g} samples; batches much larger than that gain little")
     if run.overflows:
@@ -87,65 +100,34 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _drifts(run: Run) -> tuple[list[Finding], list[Finding]]:
-    norms = run.norms
-    tenth = max(len(norms) // 10, 1)
-    # A gradient may start at zero for good reason, as LoRA's first factor does.
-    first = numpy.nanmedian(numpy.where(norms[:tenth] > 0, norms[:tenth], numpy.nan), axis=0)
-    last = numpy.array([_median_of_last(column, tenth) for column in norms.T])
-    typical = numpy.nanmedian(last[last > 0])
-    healthy = _CAUGHT_UP * numpy.nanmedian(first)  # one that only catches up with the others is not exploding
-    vanishing, exploding = [], []
-    for name, start, end in zip(run.names, first, last, strict=True):
-        change = f"{start:.3g} -> {end:.3g}"
-        contrast = f"{end:.3g}, against {typical:.3g} for the median parameter"
-        if end == 0:
-            vanishing.append(Finding(numpy.inf, name, change if start > 0 else "always zero: is it used?"))
-        elif start / end >= DRIFT:
-            vanishing.append(Finding(start / end, name, change))
-        elif end / start >= DRIFT and end >= healthy:
-            exploding.append(Finding(end / start, name, change))
-        elif typical / end >= OUT_OF_LINE:
-            vanishing.append(Finding(typical / end, name, contrast))
-        elif end / typical >= OUT_OF_LINE:
-            exploding.append(Finding(end / typical, name, contrast))
-    return vanishing, exploding
+def _spikes(run: Run, verdict: Verdict) -> list[str]:
+    """One line for each step, and one for its most unusual sample. An update that a hook skipped gets that too."""
+    spikes, samples = verdict.spikes, {each.step: each for each in reversed(verdict.unusual)}
+    scores = numpy.where(spikes.flagged, spikes.scores, 0)
+    rows = sorted(numpy.flatnonzero(scores.any(axis=1)), key=lambda row: -scores[row].max())
+    found = {int(run.steps[row]): _spike(spikes, row, scores[row].argmax()) for row in rows}
+    found |= {step: "skipped by a step hook" for step in run.discarded if step in samples and step not in found}
+    lines = [f"Spikes: {len(found)}"] if found else []
+    for step, text in list(found.items())[:_SHOWN]:
+        lines.append(f"  step {step}, {text}")
+        lines += [f"      {_describe(samples[step])}"] if step in samples else []
+    return lines + [f"  and {len(found) - _SHOWN} milder ones"] * (len(found) > _SHOWN)
 
 
-def _median_of_last(column: Array, count: int) -> float:
-    """Of finite values: a run that blew up ends in NaN."""
-    return float(numpy.median(column[numpy.isfinite(column)][-count:]))
+def _spike(spikes: Spikes, row: int, column: int) -> str:
+    value, ratio, others = spikes.values[row, column], spikes.ratios[row, column], int(spikes.flagged[row].sum()) - 1
+    more = f", with {others} more" * (others > 0)
+    return f"{printable(spikes.names[column])}: {value:.3g}, {times(ratio)} its usual level{more}"
 
 
-def _spikes(run: Run, spikes: Spikes) -> list[Finding]:
-    """One for each step, under the name of the figure that stands out most."""
-    findings = []
-    for row in numpy.flatnonzero(spikes.flagged.any(axis=1)):
-        column, count = numpy.where(spikes.flagged[row], spikes.scores[row], 0).argmax(), spikes.flagged[row].sum()
-        value, ratio = spikes.values[row, column], spikes.ratios[row, column]
-        detail = f"{value:.3g} at step {run.steps[row]}, {_times(ratio)} its usual level"
-        detail += f", with {count - 1} more" * int(count > 1)
-        findings.append(Finding(spikes.scores[row, column], spikes.names[column], detail))
-    return findings
-
-
-def _samples_at_spikes(run: Run, spikes: Spikes, unusual: list[Unusual]) -> list[Finding]:
-    """Also at NaN, and at updates that a hook skipped."""
-    steps = {*run.steps[spikes.flagged.any(axis=1)].tolist(), *run.nonfinite, *run.discarded}
-    first = {each.step: each for each in reversed(unusual) if each.step in steps}
-    return [Finding(each.score, f"step {step}", _describe(each)) for step, each in first.items()]
-
-
-def _listed(unusual: list[Unusual], decode: Decode | None) -> list[str]:
+def _listed(unusual: Sequence[Unusual], decode: Decode | None, indent: str) -> list[str]:
     lines = []
     for each in unusual:
-        lines.append(f"  step {each.step}, {_describe(each)}")
-        if each.sample.tokens and decode is not None:
-            lines.append(f'      "{_quoted(each.sample, decode)}"')
-    if decode is None and any(each.sample.tokens for each in unusual):
-        lines.append("  Add --tokenizer NAME to see their text.")
-    elif decode is not None and not any(each.sample.tokens for each in unusual):
-        lines.append('  The records have no tokens to quote. Set "sample_tokens" in the monitor\'s config.')
+        lines.append(f"{indent}step {each.step}, {_describe(each)}")
+        if decode is not None and (sample := each.sample).tokens:
+            if sample.input_tokens:
+                lines.append(f"{indent}    input:  {_quoted(decode(sample.input_tokens))}")
+            lines.append(f"{indent}    {'target: ' * bool(sample.input_tokens)}{_quoted(_marked(sample, decode))}")
     return lines
 
 
@@ -153,7 +135,7 @@ def _describe(unusual: Unusual) -> str:
     sample, figures = unusual.sample, []
     for name, value, ratio in (("loss", sample.loss, unusual.loss_ratio), ("norm", sample.norm, unusual.norm_ratio)):
         if value is not None and numpy.isfinite(value):
-            figures.append(f"{name} {value:.3g}" + f" ({_times(ratio)} the median)" * bool(numpy.isfinite(ratio)))
+            figures.append(f"{name} {value:.3g}" + f" ({times(ratio)} the median)" * bool(numpy.isfinite(ratio)))
         elif value is not None:
             figures.append("NaN or Inf")
     document = "" if sample.document is None else f", document {sample.document}"
@@ -161,20 +143,14 @@ def _describe(unusual: Unusual) -> str:
     return f"{place}: {', '.join(dict.fromkeys(figures))}"
 
 
-def _times(ratio: float) -> str:
-    return f"{ratio:.{1 if ratio < 10 else 0}f} times"
-
-
-def _quoted(sample: Sample, decode: Decode) -> str:
+def _marked(sample: Sample, decode: Decode) -> str:
     text = decode(sample.tokens)
-    if sample.worst is not None:  # a token by itself may lose its space, or be part of a letter
-        start, stop = (len(decode(sample.tokens[:end]).rstrip("\ufffd")) for end in (sample.worst, sample.worst + 1))
-        text = f"{text[:start]}>>{text[start : max(stop, start + 1)]}<<{text[max(stop, start + 1) :]}"
-    return escaped(text.replace("\\", "\\\\").replace('"', '\\"'))
+    if sample.worst is None:
+        return text
+    # A token by itself may lose its space, or be part of a letter.
+    start, stop = (len(decode(sample.tokens[:end]).rstrip("\ufffd")) for end in (sample.worst, sample.worst + 1))
+    return f"{text[:start]}>>{text[start : max(stop, start + 1)]}<<{text[max(stop, start + 1) :]}"
 
 
-def _first_nonfinite(run: Run) -> str:
-    if not run.nonfinite:
-        return "NaN or Inf: none"
-    step, places = next(iter(run.nonfinite.items()))
-    return f"NaN or Inf: first at step {step}, in {nonfinite_places(places)}. Updates hit: {len(run.nonfinite)}."
+def _quoted(text: str) -> str:
+    return '"' + escaped(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'

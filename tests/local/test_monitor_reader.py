@@ -21,7 +21,7 @@ def line(step, run="a", start=0, every=1, names=("w",), norm=1.0, **fields):
     overall = {"global_norm": norm, "noise_scale": 4.0, "nonfinite": spoiled, **fields}
     overall |= {"run": run, "start": start, "every": every} if run else {}
     table = (tuple(names), [norm] * len(names))
-    return Record(step, overall, {"norm": table, "max_abs": table}).line()
+    return Record(step, overall, dict.fromkeys(["norm", "max_abs", "grad_to_weight", "update_to_weight"], table)).line()
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_each_run_gets_its_own_verdict(case, read):
     lines, expected = FILES[case]
     found = read(lines)
     assert summary(found) == expected
-    verdicts = re.findall(r"NaN or Inf: (?:none|first at step (\d+))", write_report(found))
+    verdicts = re.findall(r"nothing stands out|NaN or Inf\n +First at step (\d+)", write_report(found))
     assert verdicts == [str(steps[0]) if steps else "" for _, steps in expected]
 
 
@@ -91,11 +91,11 @@ def test_the_plots_paths_are_the_true_ones(read, tmp_path):
     [
         (line(2, global_norm="n/a"), "\"global_norm\" is 'n/a'"),
         (line(2, noise_scale=[1]), '"noise_scale" is [1]'),
-        (line(2, nonfinite="yes"), '"nonfinite" is not a list'),
-        (line(2).replace('"w": 1.0', '"w": [1, 2]', 1), "a norm is [1, 2]"),
-        (line(2).replace('"max_abs": {"w": 1.0', '"max_abs": {"w": "junk"'), '"max_abs" is not an object of numbers'),
+        (line(2, nonfinite="yes"), "\"nonfinite\" is 'yes'"),
+        (line(2).replace('"w": 1.0', '"w": [1, 2]', 1), '"norm.w" is [1, 2]'),
+        (line(2).replace('"max_abs": {"w": 1.0', '"max_abs": {"w": "junk"'), "\"max_abs.w\" is 'junk'"),
         (line(2).replace('"max_abs": {', '"max_abs": {junk'), "it is not JSON"),
-        (line(10**30), '"step" is not a count'),
+        (line(10**30), '"step" is 1000'),
         ("[" * 10_000 + "]" * 10_000 + "\n", "it is nested too deeply"),
         ('{"version": 2, "step": "new"}\n', "version 2"),
     ],
@@ -125,7 +125,9 @@ ODD_NAMES = ["a\x1b[2Jb", "two\nlines", "nul\0", "\ud800", "\u202eturned", r"$\x
 
 
 def test_names_stay_text(read, tmp_path):
-    found = read([line(1, names=ODD_NAMES, norm=NAN), line(2, names=ODD_NAMES, norm=0.0)])
+    last = json.loads(line(9, names=[*ODD_NAMES, "fine"], norm=0.0))
+    last["norm"]["fine"] = 1.0
+    found = read([line(1, names=ODD_NAMES, norm=NAN), json.dumps(last)])
     text = write_report(found)
     assert text.replace("\n", "").isprintable() and r"'two\nlines'" in text and r"in 'a\x1b[2Jb' (rank 1" in text
     assert draw(found, tmp_path / "out.svg")[0].stat().st_size
@@ -160,9 +162,11 @@ def nonsense(rng):
         names = rng.sample(ODD_NAMES, rng.randint(1, 3))
         sample = {"rank": 0, "micro_step": 0, "row": 1, "norm": 2.0, "loss": 3.0, "tokens": [4, 5], "worst": 1}
         more = {
+            "clipping": 1e-3,
+            "parameters": {name: {"numel": 4, "group": rng.randrange(2)} for name in names},
             "skipped": rng.random() < 0.1,
             "loss": norm,
-            "lr": [0.1],
+            "lr": [0.1, 1e-4],
             "median_sample_loss": 1.0,
             "samples": [sample],
         }
@@ -202,9 +206,10 @@ def test_samples_are_shown_where_only_they_spike_and_checked_like_all_else(read)
 
     lines = [line(step, samples=samples(50.0 if step == 4 else 2.0)) for step in range(1, 10)]
     report = write_report(read([*lines, line(10, samples=[3]), line(11, samples=samples("large"))]))
-    assert "the largest sample's norm  50 at step 4" in report and 'damaged: 2 (line 10: "samples" is not' in report
-    assert "step 4  rank 1, micro-step 2, row 3: norm 50\n" in report
-    assert "Samples" not in write_report(read([line(1)]))
+    assert (
+        "step 4, the largest sample's norm: 50, 25 times its usual level\n      rank 1, micro-step 2, row 3" in report
+    )
+    assert 'damaged: 2 (line 10: "samples.0" is 3' in report and "samples" not in write_report(read([line(1)]))
 
 
 @pytest.mark.parametrize(("spread", "factor", "is_spike"), [(0.05, 3, True), (0.6, 3, False), (0.6, 300, True)])
@@ -212,7 +217,7 @@ def test_a_spike_is_measured_against_the_runs_own_spread(spread, factor, is_spik
     rng = random.Random(0)
     lines = [line(step, norm=factor if step == 70 else rng.lognormvariate(0, spread)) for step in range(1, 200)]
     report = write_report(read(lines))
-    assert ("Spikes: 1\n" in report and "at step 70" in report) if is_spike else "Spikes: none" in report
+    assert ("Spikes: 1\n" in report and "At step 70" in report) if is_spike else "Spikes" not in report
 
 
 def test_the_most_unusual_samples_are_listed_with_no_spike_and_quoted_safely(read):
@@ -222,9 +227,9 @@ def test_the_most_unusual_samples_are_listed_with_no_spike_and_quoted_safely(rea
         return line(step, samples=[sample], samples_by_loss=[sample], median_sample_loss=3.0)
 
     report = write_report(read(map(record, range(1, 30))), lambda ids: "".join(['a"', "\x1b", "\nb"][i] for i in ids))
-    assert "Spikes: none" in report and report.count("micro-step") == 10
-    expected = "samples:\n  step 7, rank 0, micro-step 0, row 7: loss 6 (2.0 times the median), norm 1\n"
-    assert expected + r'      "a\">>\x1b<<\nb"' in report
+    assert "Spikes" not in report and report.count("micro-step") == 10
+    expected = "others.\n   step 7, rank 0, micro-step 0, row 7: loss 6 (2.0 times the median), norm 1\n"
+    assert expected + r'       "a\">>\x1b<<\nb"' in report
 
 
 def test_compare_names_the_first_step_and_the_parameters_that_differ(read):

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -40,17 +41,17 @@ def report(capsys, path, *options, status=0):
     return "".join(capsys.readouterr())
 
 
-def names_by_section(text):
-    sections = (section.splitlines() for section in text.split("\n\n")[1:4])
-    return {title.split(":")[0]: [row.split()[0] for row in rows] for title, *rows in sections}
+def names_by_cause(text):
+    return dict(re.findall(r"^\d\. (.*), in \d+ of .*\n +(.*)", text, re.MULTILINE))
 
 
 def test_findings_and_plot(tmp_path, capsys):
     (path := tmp_path / "grads.jsonl").write_text("".join(eventful_run())[:-25])
     text = report(capsys, path, "--plot", tmp_path / "out.png")
-    assert names_by_section(text) == {"Vanishing": ["unused", "fades"], "Exploding": ["grows"], "Spikes": ["jumps"]}
-    assert "199 records of 27 parameters" in text and "cut off or damaged: 1" in text and "at step 77" in text
-    assert "first at step 150, in calm.3 (rank 1, micro-step 2). Updates hit: 2." in text
+    names = {"No gradient": "unused", "Exploding gradients": "grows", "Vanishing gradients": "fades", "Spikes": "jumps"}
+    assert names_by_cause(text) == names
+    assert "199 records of 27 parameters" in text and "cut off or damaged: 1" in text and "At step 77" in text
+    assert "First at step 150, in calm.3 (rank 1, micro-step 2). Updates hit: 2." in text
     picture = imread(tmp_path / "out.png")
     assert len(numpy.unique(picture.reshape(-1, 4), axis=0)) > 200
 
@@ -59,7 +60,7 @@ def test_a_thousand_troubled_parameters_fit_on_a_screen(tmp_path, capsys):
     lines = (line(step, {f"layer.{i}": 0.5**step for i in range(1000)}) for step in range(1, 41))
     (path := tmp_path / "grads.jsonl").write_text("".join(lines))
     text = report(capsys, path, "--plot", tmp_path / "out.png")
-    assert "Vanishing: 1000" in text and "990 milder ones" in text and len(text.splitlines()) < 30
+    assert "Vanishing gradients, in 1000 of 1000 parameters" in text and len(text.splitlines()) < 30
 
 
 def test_a_run_resumed_from_an_earlier_step_replaces_what_followed(tmp_path, capsys):
@@ -77,7 +78,7 @@ def test_a_single_record(norms, tmp_path, capsys):
 def test_a_file_that_another_program_has_rewritten(tmp_path, capsys):
     lines = (json.dumps(json.loads(text), sort_keys=True) for text in eventful_run())
     (path := tmp_path / "grads.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    assert names_by_section(report(capsys, path))["Exploding"] == ["grows"]
+    assert names_by_cause(report(capsys, path))["Exploding gradients"] == "grows"
 
 
 @pytest.mark.parametrize(

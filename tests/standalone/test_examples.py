@@ -21,8 +21,8 @@ def test_demo(tmp_path):
     assert last < 0.7 * first
     assert "v_proj.weight has shape (128, 128)" in output and "through the native kernels" in output
     report = run(["deepspeed-ext", "report", tmp_path / "grads.jsonl"])
-    assert "150 records of 30 parameters" in report and "step 100  rank 1, micro-step 0, row 5: loss" in report
-    assert "Spikes: 1\n" in report and "Loss: 5." in report
+    assert "150 records of 30 parameters" in report and "step 100, rank 1, micro-step 0, row 5: loss" in report
+    assert report.startswith("Verdict: 1 likely cause.\n\n1. Bad rows") and "Loss: 5." in report
 
 
 @pytest.mark.long

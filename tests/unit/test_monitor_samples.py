@@ -8,6 +8,7 @@ import torch.distributed as dist
 from harness import DEVICE, Batch, Setup, assert_identical, batch, rank, seeded, weights, world_size
 from language_models import llama, tokenizer, tokens
 from torch import nn
+from transformers import T5Config, T5ForConditionalGeneration
 
 from deepspeed_ext.cli import main
 from deepspeed_ext.errors import ConfigError
@@ -87,8 +88,9 @@ def test_the_report_finds_a_corrupt_sample_and_the_source_of_nan(shared_path):
     assert_identical(weights(engine), weights(plain))
     assert records_in(path)[7]["samples"][0] == {"rank": 0, "micro_step": 0, "row": 1, "norm": None}
     report = write_report(read_history(path))
-    assert "Samples at spikes: 2" in report and "step 8  rank 0, micro-step 0, row 1: NaN or Inf" in report
-    assert "step 5  rank 1, micro-step 0, row 2: norm" in report
+    nan, bad_rows = report.split("\n\n")[1:3]
+    assert nan.startswith("1. NaN or Inf") and nan.endswith("step 8, rank 0, micro-step 0, row 1: NaN or Inf")
+    assert bad_rows.startswith("2. Bad rows") and "step 5, rank 1, micro-step 0, row 2: norm" in bad_rows
 
 
 @pytest.mark.ranks(2)
@@ -158,3 +160,24 @@ def test_samples_have_their_losses_and_tokens_and_the_report_quotes_them(inputs_
     assert main(["report", str(path), "--tokenizer", str(folder)]) == 0
     words = tokenizer().convert_ids_to_tokens(entry["tokens"])
     assert f"{words[entry['worst']]}<<" in capsys.readouterr().out
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("length", [4, 6], ids=["shorter target", "target as long as the input"])
+def test_an_encoders_input_is_quoted_beside_the_target(length, shared_path):
+    def t5():
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+        return T5ForConditionalGeneration(T5Config(vocab_size=len(tokenizer()), decoder_start_token_id=0, **sizes))
+
+    engine = monitored(Setup(1), path := shared_path / "grads.jsonl", t5, sample_tokens=8, select="*.wi.weight")
+    inputs, sources = padded(batch(0))
+    labels = tokens(batch(1))[:, :length].contiguous()
+    engine.backward(engine(**inputs | {"labels": labels}).loss)
+    engine.step()
+    own = [entry for entry in records_in(path)[0]["samples_by_loss"] if entry["rank"] == rank()]
+    report = write_report(read_history(path), decode := lambda ids: "".join(f"<{each}>" for each in ids))
+    for entry in own:
+        assert entry["tokens"] == labels[entry["row"]].tolist()
+        assert entry["input_tokens"] == sources[entry["row"], None].tolist()
+        assert f'input:  "{decode(entry["input_tokens"])}"\n      target: "' in report
+    assert len(own) == 2
