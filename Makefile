@@ -30,14 +30,14 @@ unit = scripts/launch $(1) --module pytest -q
 # The tests build DeepSpeed's ops without optimization, so they keep their builds apart from everyone else's. They also
 # start Python hundreds of times, which needs its bytecode kept.
 BUILT := $(CURDIR)/out/built/$(notdir $(VENV))
-TESTS := test test-slow-ranks test-slow-programs test-simulated test-deepspeed test-stacks fuzz soak
+TESTS := test test-slow-ranks test-slow-programs test-simulated test-deepspeed test-stacks test-architectures fuzz soak
 $(TESTS): export CXX = $(CURDIR)/scripts/quick-g++
 $(TESTS): export HEADER_CACHE = $(BUILT)/headers
 $(TESTS): export PYTHONDONTWRITEBYTECODE =
 $(TESTS): export TORCH_EXTENSIONS_DIR = $(BUILT)
 
 .PHONY: demo test test-slow test-slow-ranks test-slow-programs test-simulated test-all
-.PHONY: test-deepspeed test-versions test-stacks lint bench fuzz soak gpu-check wheels link-cuda
+.PHONY: test-deepspeed test-versions test-stacks test-architectures lint bench fuzz soak gpu-check wheels link-cuda
 
 demo: $(READY)
 	scripts/launch --share $(RANKS) examples/demo.py $(if $(MODEL),--model $(MODEL))
@@ -87,6 +87,11 @@ test-versions: .venv-oldest/ready .venv-newest/ready
 # Four fine-tuning stacks, each in an environment of its own. It downloads a tokenizer.
 test-stacks: $(READY) out/deepspeed-0.19.6/ready $(STACKS:%=out/stacks/%/ready)
 	python -m pytest -q tests/stacks
+
+# Every architecture of transformers at a tiny size, and then two real checkpoints, which it downloads.
+test-architectures: $(READY)
+	python tests/architectures/sweep.py $(ONLY)
+	$(if $(ONLY),,$(call unit,2) -s tests/architectures/test_pretrained.py)
 
 lint: $(READY)
 	ruff check . $(PYTHON_SCRIPTS)
