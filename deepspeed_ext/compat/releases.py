@@ -50,7 +50,7 @@ def features_with_own_path(engine: Any) -> dict[str, bool]:
         "Reflow": getattr(zero, "reflow", None) is not None,
         "MiCS": getattr(zero, "mics_shard_size", 0) > 0,
         "Apex AMP": getattr(config, "amp_enabled", False),
-        "Mixture-of-Quantization": getattr(engine, "quantizer", None) is not None,
+        "Mixture-of-Quantization": vars(engine).get("quantizer") is not None,  # not the model's own
         "eigenvalue": getattr(config, "eigenvalue_enabled", False),
         "sparse_gradients": getattr(config, "sparse_gradients_enabled", False),
         "graph_harvesting": getattr(config, "graph_harvesting", False),
