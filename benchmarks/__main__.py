@@ -19,9 +19,14 @@ from deepspeed_ext.verify.launcher import run_program, run_ranks
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}
 QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
 BRIEF = {"BENCH_ROUNDS": "0.3", "BENCH_CASES": "dense|lora"}
+# Like -m, on the simulated device. The first import puts that on the path.
+SIMULATED = """import benchmarks.timeline, runpy, simulated, sys
+simulated.install()
+runpy.run_module(sys.argv.pop(1), run_name="__main__")"""
 NAMES = [
     "kernels",
     "step",
+    "update",
     "host_time",
     "paths",
     "memory",
@@ -46,10 +51,30 @@ def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
         return [partial(run_program, module)]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
+    if name == "update":
+        return update_launches(module)
     if name == "per_sample":
         return [partial(run_ranks, module, [each] * size) for size in (1, ranks) for each in ({}, RETURN_FREED_MEMORY)]
     environments = {"memory": [RETURN_FREED_MEMORY], "probe": [{}, RETURN_FREED_MEMORY]}.get(name, [{}])
     return [partial(run_ranks, module, [environment] * ranks) for environment in environments]
+
+
+def update_launches(module: list[str]) -> list[Callable[[], int]]:
+    """On one rank, which beside a GPU has all the host's cores."""
+    on_gpu = torch.cuda.is_available()
+    cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))} if on_gpu else {}
+    parts = [([*module, part], cores) for part in ["time", "kernel", *["rivals"] * on_gpu]]
+    parts.append(([*module, "peak"], cores | RETURN_FREED_MEMORY))
+    parts.append(([*(module if on_gpu else ["-c", SIMULATED, *module[1:]]), "host"], cores | RETURN_FREED_MEMORY))
+    return [partial(run_ranks, arguments, [environment]) for arguments, environment in parts]
+
+
+def machine_name() -> str:
+    """Virtual machines give many CPUs one brand, so the name has the model's numbers too."""
+    cpu = cpuinfo.get_cpu_info()
+    numbers = ", ".join(f"{key} {cpu[key]}" for key in ("family", "model", "stepping") if key in cpu)
+    host = f"{cpu['brand_raw']}{f' ({numbers})' if numbers else ''}, {len(os.sched_getaffinity(0))} cores"
+    return f"{torch.cuda.get_device_name()}, {host}" if torch.cuda.is_available() else host
 
 
 def run(name: str, ranks: int) -> dict:
@@ -80,12 +105,9 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     ranks = options.ranks or (torch.cuda.device_count() if on_gpu else 2)
     os.environ.update(QUIET | (BRIEF if options.brief else {}))
-    hardware = (
-        torch.cuda.get_device_name() if on_gpu else f"{cpuinfo.get_cpu_info()['brand_raw']}, {os.cpu_count()} cores"
-    )
     path = options.out / "results.json"
     versions = {name: importlib.metadata.version(name) for name in ("torch", "deepspeed", "transformers", "peft")}
-    setting = {"hardware": hardware, "ranks": ranks, "versions": versions}
+    setting = {"hardware": machine_name(), "ranks": ranks, "versions": versions}
     earlier = json.loads(path.read_text()) if path.exists() else {}
     results = earlier if all(earlier.get(key) == value for key, value in setting.items()) else setting
     options.out.mkdir(parents=True, exist_ok=True)
