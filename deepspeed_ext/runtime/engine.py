@@ -220,7 +220,7 @@ class Engine(DeepSpeedEngine):
         if training.partitioned_use is not None:
             training.partitioned_use.unmark()
             training.changes.before_forward()
-        training.direct_backward.expect(self.gradient_accumulation_steps())
+        training.direct_backward.expect()
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with replaced(self, zero_optimization_partition_weights=lambda: False):
             return super()._forward_prologue(inputs, kwargs)

@@ -95,7 +95,7 @@ def build_training(
     communication.check_ranks_start_alike(adapter, window, settings)
 
     param_index = ParamIndex(adapter.module, full_shape)
-    direct = DirectBackward(window)
+    direct = DirectBackward(adapter, window)
     patches.on_undo(direct.stop_watching)
     accumulation = Accumulation(adapter, window, param_index, direct, settings.sync)
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one

@@ -15,7 +15,7 @@ from ..gradients.window import Window
 from ..log import warn
 from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
-from .extra_passes import ExtraPasses, Purpose
+from .extra_passes import ExtraPasses, Origin
 
 
 class Status(enum.Enum):
@@ -36,10 +36,13 @@ class Accumulation:
         self.status = Status.ACCUMULATING
         self.losses: list[torch.Tensor] = []
         self._loss_count = 0
+        self._earlier_losses: tuple[list[torch.Tensor], int] = [], 0  # of the copy that takes extra passes back
         self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
         self.before_discard: Callable[[], None] = lambda: None
         self.after_discard: Callable[[], None] = lambda: None
+        self.origin: Origin | None = None  # of the pass under way, where a framework knows better than the engine
         self._extra = ExtraPasses(window)
+        self._has_lost_micro_batches = False  # which the engine's count of steps still includes
         self._steps = 0  # calls of `step` that did not update
         self._held_back = 0  # backward passes under `no_sync`
         self._coalesced = 0  # backward passes up to the end of a `coalesce_grad_reduction` block
@@ -62,8 +65,18 @@ class Accumulation:
         )
 
     def begin_backward(self, loss: torch.Tensor | None) -> None:
-        may_sync = self._adapter.may_sync()
-        self._extra.begin(self._purpose(loss))
+        may_sync, is_mid_window = self._adapter.may_sync(), self._adapter.is_declared_mid_window()
+        origin = self.origin or self._origin_of(loss)
+        if self._has_lost_micro_batches and origin is Origin.OWN and Phase.STEP_HOOKS not in self._window.phases:
+            raise WindowError(
+                "backward() would be all of this update: zero_grad() after a window's last pass has dropped its "
+                "micro-batches too. Run a pass that is not for training inside engine.probe(). To start a new "
+                "window, call engine.grads.discard()."
+            )
+        if self.status is Status.WITHDRAWN and is_mid_window:  # the program has gone on to its next window
+            self._drop_window()
+        if self._extra.begin(origin, is_mid_window):
+            self._earlier_losses = list(self.losses), self._loss_count
         self._window.begin_backward(self.next_backward_syncs())
         self.status = Status.COMPLETE if may_sync and self._adapter.is_boundary() else Status.ACCUMULATING
         self._held_back += not may_sync
@@ -80,8 +93,8 @@ class Accumulation:
         return torch.stack([loss.float() for loss in self.losses]).sum() / self._adapter.loss_divisor
 
     def note_addition(self) -> None:
-        """`grads.add` has added to the window, as a backward pass would have."""
-        self._extra.begin(Purpose.DECLARED)
+        """`grads.add`, or autograd outside the engine, has added to the window as a backward pass would have."""
+        self._extra.begin(Origin.OWN, self._adapter.is_declared_mid_window())
         is_complete = self.status is Status.COMPLETE or (self._adapter.may_sync() and self._adapter.is_boundary())
         self.status = Status.COMPLETE if is_complete else Status.ACCUMULATING
 
@@ -100,8 +113,7 @@ class Accumulation:
             return adapter.note_no_step()
         window.phases.require("step()", phase.REDUCE)
         if self.status is Status.WITHDRAWN:  # and none has taken its place, so the window was to be dropped
-            self.drops += 1
-            self._close_window()
+            self._drop_window()
         self._extra.note_step()
         if self._block_is_a_window():
             adapter.skip_to_boundary()
@@ -117,26 +129,24 @@ class Accumulation:
                 )
 
     def zero_grad(self) -> None:
-        """Drop what no step has followed, unless something said that it accumulates. Keep the micro-batches."""
-        window = self._window
+        """Drops the passes that no step has followed. A window's last pass takes the window with it."""
+        window, extra = self._window, self._extra
         if Phase.FAILED in window.phases:
             warn("zero_grad() after a failed backward drops the whole accumulation window.")
-            self.discard()
-        elif Phase.UPDATING in window.phases:
+            return self.discard()
+        is_complete = self.status is Status.COMPLETE
+        if Phase.UPDATING in window.phases or (extra.is_accumulating() and not is_complete):
             return
-        elif not window.is_open:
-            window.phases.require("zero_grad()", phase.BACKWARD)
-            self._clear_window()
-        elif self.status is Status.COMPLETE:
-            window.phases.require("zero_grad()", phase.BACKWARD)
-            if self._extra.can_spare_earlier_passes():
-                self._extra.drop(self._close_window)
-                self.status = Status.WITHDRAWN
-            else:
-                self.drops += 1
-                self._close_window()
-        elif window.phases.owns_grad() and not window.phases.has_pass():
-            self._extra.drop(self._close_window)
+        window.phases.require("zero_grad()", phase.BACKWARD)
+        if not window.is_open and not extra.has_micro_batches:  # so the other ranks need not do the same
+            self._close_window()
+        elif is_complete and not extra.is_foreign():
+            self._drop_window()
+        else:
+            extra.drop(self._close_window)
+            if extra.has_micro_batches:
+                self.losses[:], self._loss_count = self._earlier_losses
+                self.status = Status.WITHDRAWN if is_complete else Status.ACCUMULATING
 
     def place(self) -> list[int]:
         return [self._adapter.micro_steps(), self._steps]
@@ -147,13 +157,12 @@ class Accumulation:
         self._steps = steps
 
     def is_under_way(self) -> bool:
-        return self._window.is_open or self._steps > 0
+        return self._window.is_open or self._extra.has_micro_batches or self._steps > 0
 
     def roll_back(self) -> None:
         """A checkpoint has replaced the weights that the window's gradients belong to."""
         if self.is_under_way():
             self._forget_window()
-        self._extra.forget()
 
     def discard(self) -> None:
         self.require("grads.discard()", phase.DISCARD)
@@ -163,7 +172,7 @@ class Accumulation:
         self._forget_window()
 
     def end_update(self) -> None:
-        self.status, self._steps, self.drops = Status.ACCUMULATING, 0, 0
+        self.status, self._steps, self.drops, self._has_lost_micro_batches = Status.ACCUMULATING, 0, 0, False
         self._close_window()
 
     def _forget_window(self) -> None:
@@ -171,27 +180,30 @@ class Accumulation:
         self.after_discard()
         self._adapter.forget_window(0 if Phase.STEP_HOOKS in self._window.phases else self._steps)
         self.status, self._steps, self._coalesced, self.drops = Status.DISCARDED, 0, 0, 0
+        self._has_lost_micro_batches = False
 
-    def _purpose(self, loss: torch.Tensor | None) -> Purpose:
+    def _origin_of(self, loss: torch.Tensor | None) -> Origin:
         """`loss` is None unless this engine's `backward` begins the pass."""
         adapter = self._adapter
-        if not adapter.counts_micro_steps() or not adapter.reduces_in_backward():
-            return Purpose.DECLARED
-        if not adapter.may_sync():
-            return Purpose.HELD_BACK
-        others = (other.basic_optimizer for other in adapter.on_other_models())
-        return Purpose.SHARED if loss is None and any(others) else Purpose.OWN
+        if loss is not None or adapter.is_pipeline():
+            return Origin.OWN
+        if not self.losses and not any(other.basic_optimizer for other in adapter.on_other_models()):
+            return Origin.OWN  # the program starts all its passes itself
+        return Origin.FOREIGN if adapter.counts_micro_steps() else Origin.SHARED
 
     def _block_is_a_window(self) -> bool:
         """One `coalesce_grad_reduction` block has run all of a window's backward passes, and no step has."""
         backwards, adapter = 0 if self._steps else self._window.backwards, self._adapter
         return self._coalesced == backwards >= adapter.accumulation_steps() and adapter.counts_micro_steps()
 
+    def _drop_window(self) -> None:
+        self.drops += 1
+        if self._steps and self._extra.has_micro_batches and self._adapter.counts_micro_steps():
+            self._has_lost_micro_batches = True
+        self._close_window()
+
     def _close_window(self) -> None:
         self._extra.forget()
-        self._clear_window()
-
-    def _clear_window(self) -> None:
         self._window.close()
         if self.status is not Status.DISCARDED:
             self.status = Status.ACCUMULATING

@@ -145,6 +145,12 @@ class EngineAdapter:
         engine = self.engine
         return bool(engine.managed_gradient_accumulation()) and engine._is_gradient_accumulation_boundary is None
 
+    def is_declared_mid_window(self) -> bool:
+        """The program, a framework or a pipeline's schedule sets the boundary, and this is not one."""
+        return self.engine._is_gradient_accumulation_boundary is False or (
+            self.is_pipeline() and not self.is_boundary()
+        )
+
     def may_sync(self) -> bool:
         return bool(self.engine.require_backward_grad_sync)
 

@@ -1,87 +1,82 @@
-"""Backward passes that may not be meant for the update, such as a generator's through its critic.
+"""Backward passes that no `step()` has followed, which `zero_grad()` drops.
 
-While the engine counts micro-batches, a pass becomes one with the `step()` that follows it. Until then `zero_grad()`
-drops it, and it alone. To take it out of a window that has micro-batches needs a copy from before, so one is made only
-where that is likely: when several engines train, or the program has dropped a pass already.
+A pass is summed into the window at once. To take it out from among micro-batches needs a copy from before, which
+doubles the gradients' memory. So one is made only for a pass that comes from elsewhere, as a generator's through its
+critic does.
 """
 
 import enum
 from collections.abc import Callable
 
 from ..comm.ops import Kind, Op
+from ..errors import WindowError
 from ..gradients.savepoint import Savepoint
 from ..gradients.window import Window
-from ..log import WarnOnce
 
 
-class Purpose(enum.Enum):
-    """What is known of a backward pass when it begins."""
+class Origin(enum.Enum):
+    """Whom a backward pass is for, as far as that is known when it begins."""
 
-    DECLARED = enum.auto()  # the program or a framework sets the window's bounds itself
-    HELD_BACK = enum.auto()  # by `no_sync`, which says that it accumulates
     OWN = enum.auto()
-    SHARED = enum.auto()  # it may be another engine's
+    SHARED = enum.auto()  # this engine or another, whichever steps next
+    FOREIGN = enum.auto()
 
 
 class ExtraPasses:
-    """Owns the passes since the last `step()`, and the copies that undo them or their dropping."""
+    """Owns the passes since the last `step()`, and the copy that takes them back."""
+
+    _steps = 0  # of all engines
 
     def __init__(self, window: Window) -> None:
-        self._window, self._warn = window, WarnOnce()
-        self._unstepped: list[Purpose] = []
+        self._window = window
+        self.has_micro_batches = False  # which a step has followed
+        self._latest: Origin | None = None
+        self._accumulates = False  # the program has said that the latest is in mid-window, which stands for a step
+        self._began_at = 0
         self._before: Savepoint | None = None
-        # Some loops call `zero_grad()` before each pass and all their steps at the end. Those get the passes back.
-        self._dropped: Savepoint | None = None
-        self._steps_since_drop = 0
-        self._saved_for = {Purpose.SHARED}
 
-    def begin(self, purpose: Purpose) -> None:
-        if self._dropped is not None and self._steps_since_drop:  # the program did mean to drop them
-            self._dropped = None
-            self._saved_for.add(Purpose.OWN)
-        if purpose in (Purpose.DECLARED, Purpose.HELD_BACK):
-            self._unstepped, self._before = [purpose], None
-            return
-        if not self._unstepped and self._window.is_open and purpose in self._saved_for:
+    def begin(self, origin: Origin, is_mid_window: bool) -> bool:
+        """Returns whether it has made a copy."""
+        if self._accumulates:
+            self._keep()
+        if copies := self._latest is None and self.has_micro_batches and origin is not Origin.OWN:
             self._before = Savepoint(self._window)
-        self._unstepped.append(purpose)
+        self._latest, self._began_at = origin, ExtraPasses._steps
+        self._accumulates = is_mid_window and origin is not Origin.FOREIGN
+        return copies
 
-    def can_spare_earlier_passes(self) -> bool:
-        return self._before is not None
+    def is_foreign(self) -> bool:
+        """Of the latest pass. A step of this engine's would have ended it, so any since then was another's."""
+        return self._latest is Origin.FOREIGN or (self._latest is Origin.SHARED and self._began_at < ExtraPasses._steps)
+
+    def is_accumulating(self) -> bool:
+        """The window holds micro-batches, and nothing else."""
+        if self._latest is None:
+            return self.has_micro_batches or self._window.is_open
+        return self._accumulates and not self.is_foreign()
 
     def drop(self, close_window: Callable[[], None]) -> None:
-        """For `zero_grad()`, in a window that is open."""
-        window, unstepped, before, dropped = self._window, self._unstepped, self._before, self._dropped
-        if not unstepped or Purpose.DECLARED in unstepped:
-            return
-        if Purpose.HELD_BACK in unstepped:
-            return self._warn(
-                "zero_grad() keeps the gradients of backward passes under no_sync(), because those accumulate. "
-                "To start over, call engine.grads.discard()."
+        before = self._before
+        if before is None and self.has_micro_batches:
+            raise WindowError(
+                "zero_grad() cannot drop the last backward pass, because it is already summed with earlier "
+                "micro-batches. Run a pass that is not for training inside engine.probe(). To keep the pass, call "
+                "step() before zero_grad(). To drop the micro-batches too, call engine.grads.discard()."
             )
-        if before is None and window.backwards > len(unstepped):
-            self._unstepped = []
-            self._saved_for.add(Purpose.OWN)
-            return self._warn(
-                "zero_grad() keeps a backward pass that no step() has followed, because it is already summed with "
-                "earlier micro-batches. Later ones are dropped. Run such a pass inside engine.probe()."
-            )
-        if before is None and Purpose.SHARED not in unstepped:
-            if dropped is not None:
-                dropped.add_to_window()
-            dropped = Savepoint(window)
-        window.comm.rank_sync.log(Op(Kind.DROP))
+        self._window.comm.rank_sync.log(Op(Kind.DROP))
         close_window()
-        self._dropped, self._steps_since_drop = dropped, 0
         if before is not None:
             before.add_to_window()
+            self.has_micro_batches = True
 
     def note_step(self) -> None:
-        if self._dropped is not None and not self._unstepped:  # this call belongs to a pass that was dropped
-            self._dropped.add_to_window()
-            self._dropped = None
-        self._unstepped, self._before = [], None
-        self._steps_since_drop += 1
+        ExtraPasses._steps += 1
+        self._keep()
 
     def forget(self) -> None:
-        self._unstepped, self._before, self._dropped = [], None, None
+        self._keep()
+        self.has_micro_batches = False
+
+    def _keep(self) -> None:
+        self.has_micro_batches |= self._latest is not None or self._window.is_open
+        self._latest, self._accumulates, self._before = None, False, None

@@ -14,7 +14,7 @@ from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..reduction.layout import ShardLayout
 from .accumulation import Accumulation
-from .adapter import EngineAdapter, backward_is_divided
+from .adapter import EngineAdapter
 from .direct_backward import MUST_SCALE, DirectBackward
 from .model_changes import ModelChanges
 from .stage import Stage
@@ -51,7 +51,6 @@ class TrainingReceiver:
             loss = loss.clone()  # DeepSpeed insists on a graph
         if adapter.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not adapter.is_driving_backward():
-                self._direct.leave_to_engine()
                 self._begin_backward(loss)
             if adapter.never_scales_the_loss():
                 loss = loss.clone()  # the gradient is scaled, so the loss that is logged and returned is not
@@ -81,6 +80,7 @@ class TrainingReceiver:
             self._param_index.refresh()
         self._changes.before_backward()
         self._accumulation.begin_backward(loss)
+        self._direct.begin(is_the_engines=loss is not None)
         self._adapter.backward_prologue()
 
     def _adopt_backward(self) -> None:
@@ -91,18 +91,12 @@ class TrainingReceiver:
                 "A backward pass in one engine's probe would add to the training gradients of another engine. Enter "
                 "a probe of that one too: `with first.probe(select), second.probe():`."
             )
-        driving = adapter.driving_engine()
-        if driving is adapter:  # a pipeline stage, which is handed gradients that are scaled already
-            self._direct.leave_to_engine()
-        elif driving is not None:  # that engine has divided by the accumulation steps, and applied its own loss scale
-            self._direct.begin(driving.loss_scale() / scale)
-        elif scale != 1 and not adapter.loss_is_scaled:
+        if scale != 1 and not adapter.loss_is_scaled and adapter.driving_engine() is None:
             raise WindowError(f"The loss must be scaled: {MUST_SCALE}.")
-        else:
-            self._direct.begin(1 if backward_is_divided() else adapter.accumulation_steps())
         adapter.loss_is_scaled = False
 
     def _on_stray_gradient(self, layout: ShardLayout) -> None:
         if self.window.phases.owns_grad():
-            self._direct.note_stray_gradient(layout, self._adapter.loss_is_scaled or self._stage.loss_scale() == 1)
+            self._direct.note_stray_gradient(layout)
+            self._accumulation.note_addition()
             self.window.note_stray_gradient(layout)

@@ -152,7 +152,6 @@ def test_unmanaged_accumulation_with_sync_at_the_step(stage):
     setup = Setup(stage, gas=3, sync="step")
     engine = setup.engine(managed_gradient_accumulation=False)
     for number in range(3):
-        engine.zero_grad()
         engine.backward(engine(batch(number)))
     assert engine._training.window.reducer.buckets_reduced == 0
     engine.step()

@@ -30,17 +30,28 @@ def test_backward_called_on_the_loss(setup):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_backward_that_bypasses_the_engine_is_still_reduced(stage):
-    setup = Setup(stage)
+def test_backward_that_bypasses_the_engine_is_divided_and_reduced_alike(stage):
+    setup = Setup(stage, gas=3)
     engine, twin = setup.engine(), setup.twin()
-    engine.module(batch(0)).backward()
-    engine.backward(engine(batch(1)))
-    engine.module(batch(2)).backward()
-    engine.step()
-    for number in range(3):
-        twin.backward(number)
-    twin.step()
-    twin.assert_weights(engine)
+    for number, model in enumerate([engine.module, engine, engine.module]):
+        loss = model(batch(number))
+        engine.backward(loss) if model is engine else loss.backward()
+        engine.step()
+        engine.zero_grad()
+    twin.train(1).assert_weights(engine)
+
+
+def test_autograd_grad_is_not_divided():
+    engine, twin = Setup(2, gas=3).engine(), Setup(2).twin()
+    found = [torch.autograd.grad(model(batch(0)), model.gain)[0] for model in (engine.module, twin.model)]
+    torch.testing.assert_close(*found)
+
+
+def test_one_call_of_scale_serves_one_pass():
+    engine = Setup(2, "fp16").engine()
+    engine.scale(engine.module(batch(0))).backward()
+    with pytest.raises(DeepSpeedExtError, match="must be scaled"):
+        engine(batch(1)).backward()
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -106,9 +117,7 @@ def test_a_head_outside_the_engine_and_both_ways_to_start_backward(stage, engine
     engine, twin = setup.engine(Headed), setup.twin(Headed)
     if engine_first:
         engine.backward(chunked(engine, batch(9)))
-        with pytest.raises(DeepSpeedExtError, match=r"reached head\.\w+ before the engine's outputs"):
-            chunked(engine, batch(9)).backward()
-        engine.grads.discard()
+        engine.zero_grad()
     for number, backward in enumerate([torch.Tensor.backward, engine.backward, torch.Tensor.backward]):
         backward(chunked(engine, batch(number)))
         engine.step()

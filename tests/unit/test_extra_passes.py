@@ -1,16 +1,18 @@
 """Backward passes that are not meant for the update, and those that the engine does not see begin."""
 
+import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
 from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss
-from harness import STAGES, Net, Setup, assert_close, batch, micro_step, seeded, sgd, train
+from harness import DEVICE, STAGES, Net, Setup, assert_close, batch, micro_step, seeded, sgd, train
 from small_model import Small, plain
 from torch import nn
 
 import deepspeed_ext
+from deepspeed_ext import DeepSpeedExtError
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.filterwarnings("error:deepspeed_ext")]
 SETUPS = [
@@ -43,55 +45,87 @@ def test_a_critic_drops_the_generators_pass(setup, turns):
     twin.assert_weights(critic)
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_critic_drops_the_passes_of_a_generator_that_has_no_engine(stage):
+    setup = Setup(stage, gas=3)
+    critic, twin, generator = setup.engine(Small), setup.twin(Small), seeded(Small).to(DEVICE)
+    for number in range(3):
+        for _ in range(2):
+            critic(generator(batch(number).randn(2, 6))).square().mean().backward()
+            critic.zero_grad()
+        critic.backward(plain(critic, batch(number)))
+        critic.step()
+        twin.backward(number, loss_of=plain)
+    twin.step()
+    twin.assert_weights(critic)
+
+
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 @pytest.mark.pairwise
-def test_a_pass_for_the_inputs_gradient_is_dropped_and_earlier_micro_batches_are_not(setup):
-    engine = setup.engine()
-    for number in range(6):
-        engine.backward(engine(batch(90)))
-        engine.zero_grad()
-        micro_step(engine, number)
-    setup.twin().train(2).assert_weights(engine)
-
-
-@pytest.mark.parametrize("stage", [0, 2])
-def test_a_pass_that_cannot_be_told_from_the_micro_batches_is_kept_with_a_warning(stage):
-    engine, twin = Setup(stage, gas=3).engine(), Setup(stage, gas=3).twin()
-    micro_step(engine, 0)
-    engine.backward(engine(batch(1)))
-    with pytest.warns(UserWarning, match=r"zero_grad\(\) keeps.*engine\.probe"):
-        engine.zero_grad()
+def test_a_dropped_first_micro_batch_does_not_come_back(setup):
+    engine, twin = setup.engine(), setup.twin()
     engine.backward(engine(batch(90)))
-    engine.zero_grad()  # from now on it can
-    twin.backward(0), twin.backward(1)
-    twin.assert_grads(engine.grads.items())
-
-
-@pytest.mark.parametrize("setup", SETUPS, ids=str)
-@pytest.mark.pairwise
-@pytest.mark.slow
-def test_passes_still_count_when_their_steps_follow_after_zero_grad(setup):
-    engine = setup.engine()
-    for start in (0, 3):
-        for number in range(start, start + 3):
-            engine.zero_grad()
-            engine.backward(engine(batch(number)))
-        for _ in range(3):
-            engine.step()
-    setup.twin().train(2).assert_weights(engine)
+    engine.zero_grad()
+    engine.step()
+    for number in (1, 2):
+        micro_step(engine, number)
+        twin.backward(number)
+    twin.step()
+    twin.assert_weights(engine)
 
 
 @pytest.mark.parametrize("stage", [0, 2])
-def test_passes_under_no_sync_are_kept_and_that_is_said_once(stage):
-    engine, twin = Setup(stage).engine(), Setup(stage).twin()
-    with pytest.warns(UserWarning, match=r"no_sync.*grads\.discard\(\)") as caught:
-        for number in range(3):
-            with engine.no_sync():
-                engine.backward(engine(batch(number)))
-            engine.zero_grad()
-            twin.backward(number)
-    assert len(caught) == 1
-    twin.assert_grads(engine.grads.items())
+@pytest.mark.parametrize("bypasses", [False, True])
+def test_a_pass_that_cannot_be_taken_back_is_an_error_every_time(stage, bypasses):
+    setup = Setup(stage, gas=3)
+    engine = setup.engine()
+
+    def extra_pass():
+        engine.module(batch(90)).backward() if bypasses else engine.backward(engine(batch(90)))
+        engine.zero_grad()
+
+    for _ in range(2):
+        extra_pass()  # which is alone in the window
+        micro_step(engine, 0)
+        with pytest.raises(DeepSpeedExtError, match=r"zero_grad\(\) cannot drop.*engine\.probe"):
+            extra_pass()
+        engine.grads.discard()
+    setup.twin().train(1).assert_weights(train(engine, 1))
+
+
+def test_an_extra_pass_in_the_last_place_does_not_lose_micro_batches_in_silence():
+    setup = Setup(2, gas=2)
+    micro_step(engine := setup.engine(), 90)
+    engine.backward(engine(batch(91)))
+    engine.zero_grad()
+    with pytest.raises(DeepSpeedExtError, match=r"dropped its micro-batches too.*grads\.discard"):
+        micro_step(engine, 92)
+    engine.grads.discard()
+    setup.twin().train(1).assert_weights(train(engine, 1))
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("how", ["no_sync", "unmanaged"])
+def test_passes_with_no_step_are_dropped_as_in_pytorch(stage, how):
+    setup = Setup(stage)
+    engine = setup.engine(managed_gradient_accumulation=how != "unmanaged")
+    with engine.no_sync() if how == "no_sync" else contextlib.nullcontext():
+        for number in (90, 91):
+            engine.backward(engine(batch(number)))
+    engine.zero_grad()
+    setup.twin().train(1).assert_weights(train(engine, 1))
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_declared_boundary_stands_for_the_steps(stage):
+    setup = Setup(stage, gas=3)
+    engine = setup.engine()
+    for number in range(3):
+        engine.zero_grad()
+        engine.set_gradient_accumulation_boundary(number == 2)
+        engine.backward(engine(batch(number)))
+    engine.step()
+    setup.twin().train(1).assert_weights(engine)
 
 
 @pytest.mark.parametrize("setup", [Setup(0, gas=3), Setup(1, gas=3), Setup(2, gas=3), Setup(0, "bf16", 3)], ids=str)
