@@ -55,10 +55,12 @@ bool has_cpu_kernel(const c10::OperatorHandle& op) {
 }
 
 // An operator that edits in place moves those bytes twice.
-bool reads_what_it_writes(const std::string& name) {
+bool reads_what_it_writes(const c10::FunctionSchema& schema, Arguments arguments, size_t argument) {
   static const std::set<std::string> only_write{"aten::copy_", "aten::zero_", "aten::fill_", "aten::_foreach_copy_",
                                                 "aten::_foreach_zero_"};
-  return name == "deepspeed_ext::adam" || (name.ends_with('_') && !only_write.count(name));
+  const std::string &name = schema.name(), &operand = schema.arguments()[argument].name();
+  if (name == "deepspeed_ext::adam") return operand != "weights" || arguments.back().toBool();
+  return name.ends_with('_') && !only_write.count(name) && operand != "grads";  // fused optimizers only read those
 }
 
 // Our update takes a table on the host, which says what elements of the other tensors it uses.
@@ -97,7 +99,7 @@ struct Operands {
   void add(const c10::FunctionSchema& schema, Arguments arguments, size_t argument) {
     if (is_table(schema, argument)) return;
     const bool written = is_written(schema.arguments()[argument]);
-    const bool twice = written && is_recording() && reads_what_it_writes(schema.name());
+    const bool twice = written && is_recording() && reads_what_it_writes(schema, arguments, argument);
     each_used(schema, arguments, argument, [&](const at::Tensor& tensor) {
       if (!tensor.is_cpu() || takes_host) add(tensor, written, twice);
     });
