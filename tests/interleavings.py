@@ -4,11 +4,13 @@
 are played by the explorer, and the fetcher and the reducer by a few lines that move no data.
 
 A rank is a function of what it has been told. So its state is that history, and its next move is found by running it
-again from the start. One rank's questions about the others are answered from one moment.
+again from the start. One rank's questions about the others are answered from one moment, each with the one status that
+the rank has published.
 """
 
 import copy
 import functools
+import math
 import operator
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -33,7 +35,8 @@ class Paused(BaseException):
 
 class Rank:
     """A program is words: `F01` is a forward through blocks 0 and 1, `E` one without a graph, `B` a backward, and `N`
-    one under no_sync. `S` steps, `A` is the program's own all-reduce, `R` reads gradients and `J` ends a join block."""
+    one under no_sync. `S` steps, `A` is the program's own all-reduce, `R` reads gradients and `J` ends a join block.
+    `W` writes to a weight. `P` polls for the file that the first rank's `M` makes."""
 
     def __init__(self, rank, size, history):
         self.history, self.collectives, self.foreign, self.held, self.syncing = list(history), [], 0, 0, False
@@ -49,7 +52,7 @@ class Rank:
         self.launcher = Launcher(lambda agreed: [agreed.members], self.start_gather)
         self.reducing = Launcher(lambda agreed: [agreed.members] * bool(agreed.members), self.start_reduction)
         self.sync.suppliers.add(self)
-        self.is_attending, self.readings_alone = False, 0
+        self.is_attending, self.readings_alone, self.writes, self.has_made_file = False, 0, 0, False
 
     def __enter__(self):
         self.pause("lock")
@@ -64,12 +67,16 @@ class Rank:
             event, value = self.history.pop(0)
             if event == "resume":
                 return value
-            setattr(presence, event, value)  # what the rank's other threads have changed
+            if event == "found":  # by the watching thread
+                presence._found = value
+            else:  # a proxy has attended
+                presence._publish(exchanges=value)
         frozen = copy.copy(presence)
         frozen._hosts = copy.copy(self.hosts)
         frozen._foreign = SimpleNamespace(since_base=lambda ranks, count=self.foreign: (count, 0))
         counts = self.sync.replayed, self.readings_alone
         self.state = State(kind, detail, tuple(self.collectives), frozen, self.is_attending, counts)
+        self.state = self.state._replace(writes=self.writes, has_made_file=self.has_made_file)
         raise Paused
 
     def union(self, bits, length, purpose):
@@ -98,6 +105,12 @@ class Rank:
                 continue
             if Vote.ALONE in self.sync.gather(self, pack(Wants(**{field: self.wanted}), BLOCKS)).votes:
                 self.wanted, self.readings_alone = 0, self.readings_alone + 1
+                self.pause("read alone")
+
+    def write(self):
+        self.pause("write")
+        self.writes += 1
+        self.sync.presence._count_generation()
 
     def reduce(self, op, votes):
         def fits(entry):
@@ -134,6 +147,14 @@ class Rank:
             self.flush(REDUCE) if self.syncing else sync.end_pass()
         elif action == "S":
             self.flush(Op(Kind.STEP))
+            self.write()
+        elif action == "W":
+            sync.require_all(Op(Kind.WRITE_TO, "weight"))
+            self.write()
+        elif action == "P":
+            self.pause("poll")
+        elif action == "M":
+            self.has_made_file = True
         elif action == "A":
             self.foreign += 1
             self.collectives.append("the program's")
@@ -142,6 +163,7 @@ class Rank:
             sync.check(Op(Kind.READ, "norms"), Vote.OPTIONAL)
         while action == "J" and (op := sync.await_others()):
             self.flush(REDUCE if op.kind is Kind.REDUCE else op)
+            self.write() if op.kind is Kind.STEP else None
 
 
 class State(NamedTuple):
@@ -151,6 +173,8 @@ class State(NamedTuple):
     presence: object
     is_attending: bool
     counts: tuple
+    writes: int = 0
+    has_made_file: bool = False
 
 
 class World(NamedTuple):
@@ -160,9 +184,11 @@ class World(NamedTuple):
 
 
 class Explorer:
-    """`blocking` names the collectives that hold the host until all ranks have started them."""
+    """`blocking` names the collectives that hold the host until all ranks have started them. With some
+    `impatience`, a reader may give up on a late rank at any moment that many times, and then when all else waits."""
 
-    def __init__(self, programs, blocking):
+    def __init__(self, programs, blocking, impatience=0):
+        self.impatience = impatience
         self.programs, self.blocking, self.size = programs, blocking, len(programs)
         self.state_of = functools.cache(self.state_of)
         self.replayed = self.readings_alone = 0
@@ -174,7 +200,7 @@ class Explorer:
         try:
             for word in self.programs[number].split():
                 rank.run(word)
-            rank.sync.presence._activity = Activity.ENDING
+            rank.sync.presence._publish(activity=Activity.ENDING)
             rank.pause("end")
         except Paused:
             return rank.state
@@ -190,7 +216,13 @@ class Explorer:
             longest = max((state.collectives for state in states), key=len)
             if any(state.collectives != longest[: len(state.collectives)] for state in states):
                 raise Fault(f"the collectives do not match: {[state.collectives for state in states]}")
-            todo += (following := [each for each in self.moves(world, states) if each != world])
+            if any(state.waits_in == "read alone" for state in states) and len({state.writes for state in states}) > 1:
+                raise Fault("a rank reads old and new shards")
+            hasty = sum(event == "found" for history in world.histories for event, _ in history) < self.impatience
+            following = self.following(world, states, math.inf if hasty else 0)
+            if not following and self.impatience:
+                following = self.following(world, states, math.inf)
+            todo += following
             if not following:
                 if any(state.waits_in != "end" or state.collectives != longest for state in states):
                     raise Fault(f"deadlock in {[state.waits_in for state in states]}")
@@ -198,7 +230,10 @@ class Explorer:
                 self.readings_alone += sum(state.counts[1] for state in states)
         return len(seen)
 
-    def moves(self, world, states):
+    def following(self, world, states, waited):
+        return [each for each in self.moves(world, states, waited) if each != world]
+
+    def moves(self, world, states, waited):
         proxies = dict(world.proxies)
         for number, state in enumerate(states):
             kind = state.waits_in
@@ -208,10 +243,14 @@ class Explorer:
             elif kind in ("collective", "foreign"):
                 if kind not in self.blocking or all(len(each.collectives) >= len(state.collectives) for each in states):
                     yield told(world, {number: ("resume", None)})
-            elif kind == "lock" and number not in proxies:
+            elif (
+                (kind == "lock" and number not in proxies)
+                or (kind == "poll" and states[0].has_made_file)
+                or kind in ("write", "read alone")
+            ):
                 yield told(world, {number: ("resume", None)})
             elif kind == "union":
-                yield self.watched(world, states, number)
+                yield self.watched(world, states, number, waited)
         for summons in world.summoned:
             yield self.woken(world._replace(summoned=world.summoned - {summons}), states, *summons)
         if all(state.waits_in == "all_gather" for state in states):
@@ -221,7 +260,7 @@ class Explorer:
             if len({length for _, length in ballots.values()}) > 1 or present.keys() & proxies.keys():
                 raise Fault("the exchanges do not match")
             union = functools.reduce(operator.or_, (bits for bits, _ in ballots.values()))
-            events = {number: ("_exchanges", states[number].presence._exchanges + 1) for number in proxies}
+            events = {number: ("attended", states[number].presence._status.exchanges + 1) for number in proxies}
             yield told(world._replace(proxies=frozenset()), events | dict.fromkeys(present, ("resume", union)))
 
     def presence(self, states, number):
@@ -231,28 +270,28 @@ class Explorer:
         presence._hosts.awaited = next((n for n, state in enumerate(states) if state.waits_in != "union"), None)
         return presence
 
-    def watched(self, world, states, number):
+    def watched(self, world, states, number, waited):
         presence, summoned = self.presence(states, number), set()
 
-        def ask(member, question, argument):
+        def ask(member, question, *arguments):
             if question == "attend":
-                return summoned.add((member, argument))
-            return self.presence(states, member).status(argument)
+                return summoned.add((member, *arguments))
+            return self.presence(states, member).status(*arguments)
 
-        presence._server, before = SimpleNamespace(ask=ask), presence._held_up
-        presence.summon_if_in_vain(presence._wait.votes) if presence._wait else None
+        presence._server, before = SimpleNamespace(ask=ask), presence._found
+        presence.summon_if_in_vain(presence._status, waited) if presence._wait else None
         fresh = {
             each for each in summoned if states[each[0]].waits_in != "union" and each[0] not in dict(world.proxies)
         }
         world = world._replace(summoned=world.summoned | fresh)
-        return world if presence._held_up == before else told(world, {number: ("_held_up", presence._held_up)})
+        return world if presence._found == before else told(world, {number: ("found", presence._found)})
 
-    def woken(self, world, states, number, exchange):
+    def woken(self, world, states, number, exchange, why):
         presence, cast = self.presence(states, number), []
         is_free = not states[number].is_attending and number not in dict(world.proxies)
         presence._attending = SimpleNamespace(acquire=lambda blocking: is_free, release=lambda: None)
         presence._hosts.union = lambda bits, length, purpose: cast.append((number, (bits, length))) or 0
-        presence.attend_as_proxy(exchange)
+        presence.attend_as_proxy(exchange, why)
         return world._replace(proxies=world.proxies | set(cast))
 
 

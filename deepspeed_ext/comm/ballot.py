@@ -76,17 +76,21 @@ class Move(enum.Enum):
     CATCH_UP = enum.auto()  # with the scheduled backward pass that another rank has begun
     TELL_JOINED = enum.auto()  # what the others are about to do
     ASK_AGAIN = enum.auto()
-    RAISE = enum.auto()
+    RAISE = enum.auto()  # on all ranks
+    GIVE_UP = enum.auto()  # and raise, on this rank alone
 
 
-def decide(own: Vote, tally: Tally) -> Move:
-    """See Note [Exchanges]."""
+def decide(own: Vote, tally: Tally, has_summoned: bool) -> Move:
+    """See Note [Exchanges]. `has_summoned` says that this rank itself has found the others absent."""
     votes = tally.votes
-    give_up = Move.GO_ALONE if own & CAN_GO_ALONE else Move.ASK_AGAIN
+    may_go_alone = own & CAN_GO_ALONE and (has_summoned or Vote.LATE not in votes)
+    without_others = Move.GO_ALONE if may_go_alone else Move.ASK_AGAIN
     if tally.is_void:
+        if has_summoned and Vote.NEEDS_ALL in own:
+            return Move.GIVE_UP
         is_behind = Vote.OWES_BACKWARD | Vote.BEGAN_BACKWARD in votes
         if not is_behind or (own & CAN_GO_ALONE and not tally.same_foreign):
-            return give_up
+            return without_others
         return Move.CATCH_UP if Vote.OWES_BACKWARD in own else Move.ASK_AGAIN
     if not tally.same_started:
         return Move.RAISE
@@ -97,5 +101,5 @@ def decide(own: Vote, tally: Tally) -> Move:
     if Vote.OPTIONAL in votes:
         return Move.GO_ALONE if Vote.OPTIONAL in own else Move.ASK_AGAIN
     if Vote.NEEDS_WEIGHTS in votes:
-        return Move.GATHER if tally.is_in_order else give_up
+        return Move.GATHER if tally.is_in_order else without_others
     return Move.TELL_JOINED if Vote.JOINED in votes else Move.RAISE

@@ -45,11 +45,16 @@ class Vote(enum.IntFlag):
     HAS_STEP_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
     NEEDS_NORM = enum.auto()  # none has been measured, or the gradients may have changed since
+    HAS_COPY = enum.auto()  # the program still refers to values that are about to be replaced
+    LACKS_COPY = enum.auto()
     HOLDS_UNREDUCED = enum.auto()
     NEEDS_WEIGHTS = enum.auto()
     OPTIONAL = enum.auto()  # if the ranks differ, this one goes on alone
     ALONE = enum.auto()  # never cast: the answer to either of those two, where the others do not take part
+    PATIENT = enum.auto()  # beside either of those two: it does not go on without a rank that may only be slow
+    NEEDS_ALL = enum.auto()  # it raises if another rank is held up at a later point
     ABSENT = enum.auto()  # a proxy casts this ballot
+    LATE = enum.auto()  # and only the ranks that summoned it know that they may read alone
     READS_UNREDUCED = enum.auto()  # at the store barrier, where ranks that hold only reduced gradients must come too
     JOINED = enum.auto()
     MISSED_UPDATES = enum.auto()  # its program has, while it was joined

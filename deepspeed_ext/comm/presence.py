@@ -2,11 +2,12 @@
 
 Note [Proxies]
 A rank cannot withdraw from an exchange, and one that sits in the program's own `barrier()` will never come to it. So a
-rank that waits, and could do without the others, asks where they are. If each is in the exchange or is held up at a
-later point of the program, it summons their proxies. A proxy is a thread that casts its rank's ballot as absent. A
-lock settles whether the proxy or the main thread attends, so every exchange has one ballot from each rank.
+rank that waits asks where the others are, and may summon their proxies. A proxy is a thread that casts its rank's
+ballot as absent. A lock settles whether the proxy or the main thread attends, so each rank casts one ballot.
 
-A rank that is merely slow is waited for. It might still have to write the shards that the asker would read.
+A rank that is seen to be at a later point of the program is *held up*, and its proxy is summoned at once. Any other
+absent rank is *late*: it may be slow, or poll a file that the reader is to write. A reader waits a while for it, and
+then goes on alone, provided that the late rank has reached the reader's generation. See Note [Generations].
 """
 
 import atexit
@@ -17,7 +18,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..log import logger
 from .ballot import BALLOT_BYTES, Ballot, Tally
@@ -26,47 +27,56 @@ from .hosts import Hosts
 from .ops import CAN_GO_ALONE, Vote
 from .server import Answer, Server
 from .shard_server import ShardServer
+from .world import when_world_ends
 
 WARN_AFTER = 60.0  # seconds
+PATIENCE = 5.0  # seconds for each rank that waits, because many that read alone at once would flood the hosts' links
+_PATIENCE_WITH_A_GRAPH = 4  # times as long, since most such passes are training
 _TICK = 0.05
+_MINDS_ABSENCE = CAN_GO_ALONE | Vote.NEEDS_ALL
 
 
 class Activity(enum.IntEnum):
     RUNNING = enum.auto()
     EXCHANGING = enum.auto()
     CALLING = enum.auto()  # at the store barrier of a call that needs all ranks
-    ENDING = enum.auto()  # the program is over
+    ENDING = enum.auto()  # the program is over, or has destroyed its process group
 
 
 class Status(NamedTuple):
-    activity: int
-    votes: int
-    exchanges: int
-    calls: int
-    foreign: int  # collectives on the groups that hold both this rank and the asker
-    waits_for: int | None
-    steps: int
+    """All that other threads and ranks know of a main thread. It is replaced as a whole."""
+
+    activity: Activity = Activity.RUNNING
+    votes: Vote = Vote.NONE
+    standing: Vote = Vote.NONE  # towards a schedule's backward pass
+    exchanges: int = 0
+    calls: int = 0
+    steps: int = 0  # calls of `step()`, and reads without a late rank, since all ranks were last at one point
+    generation: int = 0  # writes to served shards since then
+    absent: int | None = None  # the rank that this one has gone on without
+    # These two change without us, and are filled in for each asker.
+    foreign: int = 0  # collectives on the groups that hold both this rank and the asker
+    awaited: int | None = None
 
 
-class _Wait(NamedTuple):
-    since: float
-    purpose: object
-    votes: Vote
+class _Absence(NamedTuple):
+    """What the watching thread has found while its rank had the status `own`."""
+
+    own: Status
+    member: int
+    is_late: bool
 
 
 class Presence:
-    """Owns this rank's attendance at exchanges. See Note [Proxies]."""
+    """Owns this rank's status, and its attendance at exchanges. See Note [Proxies]."""
 
     def __init__(self, hosts: Hosts, server: Server, foreign: ForeignCollectives) -> None:
         self._hosts, self._server, self._foreign = hosts, server, foreign
-        self.shard_server = ShardServer(hosts, server)
-        self.standing = Vote.NONE  # towards a schedule's backward pass
-        self._activity, self._votes = Activity.RUNNING, Vote.NONE
-        self._exchanges = self._calls = 0
-        self.steps = 0  # calls of `step()` since all ranks were last at one point
-        self._attending = threading.Lock()
-        self._wait: _Wait | None = None
-        self._held_up: int | None = None  # the rank whose absence this one has last gone alone for
+        self._others = [member for member in range(hosts.size) if member != hosts.rank]
+        self.shard_server = ShardServer(hosts, server, self._count_generation)
+        self._status, self._publishing, self._attending = Status(), threading.Lock(), threading.Lock()
+        self._wait: tuple[float, object] | None = None  # since when, and what for
+        self._found: _Absence | None = None  # only the watching thread writes it
         self._alerted_at = -1
         server.handlers |= {"status": lambda asker: Answer(self.status(asker)), "attend": self._on_summons}
         server.handlers["alert"] = self._on_alert
@@ -77,141 +87,211 @@ class Presence:
         this = weakref.ref(self)
         threading.Thread(target=_watch, args=[this], name="deepspeed_ext waits", daemon=True).start()
         atexit.register(_at_exit, this)
+        when_world_ends(self._outlast_world)  # which runs before the server's and the hosts' own ends
+
+    # The status
+
+    def status(self, asker: int) -> Status:
+        while True:
+            status, awaited = self._status, self._hosts.awaited
+            foreign = self._foreign_with(asker)
+            if status is self._status:
+                return status._replace(foreign=foreign, awaited=awaited)
+
+    @property
+    def standing(self) -> Vote:
+        return self._status.standing
+
+    @standing.setter
+    def standing(self, standing: Vote) -> None:
+        self._publish(standing=standing)
+
+    @property
+    def steps(self) -> int:
+        return self._status.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._publish(steps=steps)
+
+    def note_meeting(self) -> None:
+        """Inside an exchange that has found all ranks at one point of the program."""
+        self._foreign.rebase()
+        self._publish(steps=0, generation=0)
+
+    def _count_generation(self) -> None:
+        self._publish(generation=self._status.generation + 1)
+
+    def _publish(self, **changes: Any) -> None:
+        with self._publishing:  # a proxy counts exchanges beside the main thread
+            self._status = self._status._replace(**changes)
+
+    def _foreign_with(self, member: int) -> int:
+        return self._foreign.since_base([self._hosts.ranks[member], self._hosts.ranks[self._hosts.rank]])[0]
+
+    def _ask(self, member: int) -> Status:
+        activity, votes, standing, *rest = self._server.ask(member, "status", self._hosts.rank)
+        return Status(Activity(activity), Vote(votes), Vote(standing), *rest)
+
+    # Attending
 
     @contextlib.contextmanager
-    def exchanging(self, purpose: object, votes: Vote) -> Iterator[None]:
+    def exchanging(self, purpose: object, votes: Vote, since: float) -> Iterator[None]:
         with self._attending:
-            self._activity, self._votes = Activity.EXCHANGING, votes
-            self._wait, self._held_up = _Wait(time.monotonic(), purpose, votes), None
+            self._publish(activity=Activity.EXCHANGING, votes=votes, absent=None)
+            self._wait = since, purpose
             try:
                 yield
             finally:
-                self._wait, self._activity, self._votes = None, Activity.RUNNING, Vote.NONE
-                self._exchanges += 1
+                self._wait = None
+                self._publish(activity=Activity.RUNNING, votes=Vote.NONE, exchanges=self._status.exchanges + 1)
 
     def cast(self, purpose: object, votes: Vote, *fields: int) -> Tally:
-        ballot = Ballot(votes | self.standing, *self._foreign.since_base(self._hosts.ranks), *fields)
-        return Tally.of(self._hosts.union(ballot.pack(), BALLOT_BYTES, purpose))
+        own = self._status
+        ballot = Ballot(votes | own.standing, *self._foreign.since_base(self._hosts.ranks), *fields)
+        tally = Tally.of(self._hosts.union(ballot.pack(), BALLOT_BYTES, purpose))
+        if (found := self._found) is not None and found.own.exchanges == own.exchanges and Vote.ABSENT in tally.votes:
+            self._publish(absent=found.member, steps=own.steps + found.is_late)
+        return tally
 
     @contextlib.contextmanager
     def calling(self, number: int, votes: Vote) -> Iterator[None]:
-        self._calls, self._activity, self._votes = number + 1, Activity.CALLING, votes
+        self._publish(activity=Activity.CALLING, votes=votes, calls=number + 1)
         try:
             yield
         finally:
-            self._activity, self._votes = Activity.RUNNING, Vote.NONE
+            self._publish(activity=Activity.RUNNING, votes=Vote.NONE)
 
-    def status(self, asker: int) -> Status:
-        foreign, _ = self._foreign.since_base([self._hosts.ranks[asker], self._hosts.ranks[self._hosts.rank]])
-        waits_for = self._hosts.awaited if self._activity is Activity.EXCHANGING else self._held_up
-        return Status(
-            self._activity, self._votes | self.standing, self._exchanges, self._calls, foreign, waits_for, self.steps
-        )
+    def attend_as_proxy(self, number: int, why: Vote) -> None:
+        if self._attending.acquire(blocking=False):  # or the main thread has come after all
+            try:
+                if number == (own := self._status).exchanges:
+                    self.cast("vote for its main thread", own.votes | Vote.ABSENT | why)
+                    self._publish(exchanges=number + 1)
+            finally:
+                self._attending.release()
 
-    # Waiting
+    def _on_summons(self, number: int, why: int) -> Answer:
+        arguments = [number, Vote(why)]
+        threading.Thread(target=self.attend_as_proxy, args=arguments, name="deepspeed_ext proxy", daemon=True).start()
+        return Answer()
 
-    def summon_if_in_vain(self, votes: Vote) -> None:
-        """For a rank that waits in an exchange."""
-        number, others = self._exchanges, [m for m in range(self._hosts.size) if m != self._hosts.rank]
-        if (found := self._find_absent()) is None:
-            return
-        member, status = found
-        if not self._waits_for_my_backward(status):
-            if not votes & CAN_GO_ALONE or not self._is_held_up(member, status):
-                return
-            if not all(self._cannot_go_on(other, self._ask(other)) for other in others if other != member):
-                return
-            self._held_up = member
-        for other in others:
-            self._server.ask(other, "attend", number)
+    # What the main thread asks
 
-    def has_gone_alone(self) -> bool:
-        """In its last exchange, this rank has found another held up at a later point."""
-        return self._held_up is not None
+    def has_found_absent(self) -> bool:
+        """Whether this rank summoned the proxies to its last exchange for its own sake."""
+        return self._status.absent is not None
 
-    def still_absent(self) -> Vote:
-        """The votes of the rank that this one has last gone alone for, if an exchange would again be in vain."""
-        if (member := self._held_up) is None:
+    def still_absent(self, votes: Vote) -> Vote:
+        """The votes of the rank that this one has gone on without, if an exchange would again be in vain."""
+        own, found = self._status, self._found
+        if own.absent is None or found is None or not votes & CAN_GO_ALONE:
             return Vote.NONE
         with contextlib.suppress(OSError):
-            status = self._ask(member)
-            if self._is_held_up(member, status) and not self._waits_for_my_backward(status):
-                return Vote(status.votes) | Vote.ABSENT
+            status = self._ask(own.absent)
+            if found.is_late:
+                is_away = status.exchanges == own.exchanges and status.activity is not Activity.EXCHANGING
+                is_away &= own.generation == found.own.generation and Vote.PATIENT not in votes
+            else:
+                is_away = self._is_held_up(own, own.absent, status)
+            if is_away and not _awaits_backward_of(own, status):
+                return status.votes | status.standing | Vote.ABSENT
         return Vote.NONE
 
     def is_behind_the_callers(self) -> bool:
-        """Whether the ranks at the store barrier have stepped since, and so are at a later call than this one."""
-        statuses = (self._ask(member) for member in range(self._hosts.size) if member != self._hosts.rank)
-        return any(status.activity == Activity.CALLING and status.steps > self.steps for status in statuses)
+        """Whether the ranks at the store barrier have gone on since, and so are at a later call than this one."""
+        return any(
+            each.activity is Activity.CALLING and each.steps > self.steps for each in map(self._ask, self._others)
+        )
 
     def has_gone_on(self, member: int) -> bool:
         """Whether it will not come to the call that this rank is making."""
         with contextlib.suppress(OSError):
             status = self._ask(member) if self._server.is_running else None
-            return status is not None and (status.activity == Activity.ENDING or self._waits_for_me(status))
+            return status is not None and (status.activity is Activity.ENDING or _waits_for(self._status, status))
         return True
 
-    def attend_as_proxy(self, number: int) -> None:
-        if self._attending.acquire(blocking=False):  # or the main thread has come after all
-            try:
-                if number == self._exchanges:
-                    self.cast("vote for its main thread", self._votes | Vote.ABSENT)
-                    self._exchanges += 1
-            finally:
-                self._attending.release()
+    # The watching thread
 
-    def _on_summons(self, number: int) -> Answer:
-        threading.Thread(target=self.attend_as_proxy, args=[number], name="deepspeed_ext proxy", daemon=True).start()
-        return Answer()
+    def look(self, last_look: float) -> float:
+        """It asks ever more seldom, and returns the time of its last question."""
+        own, wait, now = self._status, self._wait, time.monotonic()
+        if wait is None or own is not self._status:
+            return last_look
+        since, purpose = wait
+        if now - since < _TICK or now - last_look < min((now - since) / 4, 1):
+            return last_look
+        self.summon_if_in_vain(own, now - since)
+        if last_look - since <= WARN_AFTER < now - since:
+            self._warn_of_stall(own, purpose)
+        return now
 
-    def _ask(self, member: int) -> Status:
-        return Status(*self._server.ask(member, "status", self._hosts.rank))
+    def summon_if_in_vain(self, own: Status, waited: float) -> None:
+        """For a rank that waits in an exchange."""
+        if not own.votes & _MINDS_ABSENCE and Vote.OWES_BACKWARD not in own.standing:
+            return
+        found, why = self._find_absent(own), Vote.NONE
+        if found is None or not _awaits_backward_of(own, found[1]):
+            if found is not None and own.votes & _MINDS_ABSENCE and self._are_all_held_up(own, *found):
+                self._found = _Absence(own, found[0], is_late=False)
+            elif (late := self._find_late(own, waited)) is not None:
+                self._found, why = _Absence(own, late, is_late=True), Vote.LATE
+            else:
+                return
+        for other in self._others:
+            self._server.ask(other, "attend", own.exchanges, why)
 
-    def _find_absent(self) -> tuple[int, Status] | None:
+    def _find_absent(self, own: Status) -> tuple[int, Status] | None:
         """Follows the ranks that wait for one another, so that a slow rank does not get a question from every side."""
         member, seen = self._hosts.awaited, {self._hosts.rank}
         while member is not None and member not in seen:
             seen.add(member)
-            if (status := self._ask(member)).exchanges != self._exchanges:
+            if (status := self._ask(member)).exchanges != own.exchanges:
                 return None
-            is_at_a_later_point = self._is_held_up(member, status) or self._waits_for_my_backward(status)
-            if status.activity != Activity.EXCHANGING and (status.waits_for is None or is_at_a_later_point):
+            if status.activity is Activity.EXCHANGING:
+                member = status.awaited
+            elif status.absent is None or self._is_held_up(own, member, status) or _awaits_backward_of(own, status):
                 return member, status
-            member = status.waits_for
+            else:
+                member = status.absent
         return None
 
-    def _is_held_up(self, member: int, status: Status) -> bool:
-        if status.exchanges != self._exchanges or status.activity == Activity.EXCHANGING:
+    def _is_held_up(self, own: Status, member: int, status: Status) -> bool:
+        if status.exchanges != own.exchanges or status.activity is Activity.EXCHANGING:
             return False
-        is_calling = status.activity == Activity.CALLING and status.calls > self._calls
-        return is_calling or status.activity == Activity.ENDING or status.foreign > self.status(member).foreign
+        return _has_passed(own, status) or status.foreign > self._foreign_with(member)
 
-    def _cannot_go_on(self, member: int, status: Status) -> bool:
-        return self._is_held_up(member, status) or (
-            status.exchanges == self._exchanges and status.waits_for is not None
-        )
+    def _are_all_held_up(self, own: Status, member: int, status: Status) -> bool:
+        """`member` is, and each of the others is too, or waits like this rank."""
 
-    def _waits_for_my_backward(self, status: Status) -> bool:
-        is_behind = Vote.OWES_BACKWARD in self.standing and Vote.BEGAN_BACKWARD in Vote(status.votes)
-        return is_behind and status.exchanges == self._exchanges
+        def cannot_go_on(other: int) -> bool:
+            theirs = self._ask(other)
+            is_waiting = theirs.activity is Activity.EXCHANGING or theirs.absent is not None
+            return self._is_held_up(own, other, theirs) or (theirs.exchanges == own.exchanges and is_waiting)
 
-    def _waits_for_me(self, status: Status) -> bool:
-        is_exchanging = status.activity == Activity.EXCHANGING and status.exchanges == self._exchanges
-        return (is_exchanging and not status.votes & CAN_GO_ALONE) or self._waits_for_my_backward(status)
+        others = (other for other in self._others if other != member)
+        return self._is_held_up(own, member, status) and all(map(cannot_go_on, others))
 
-    def look(self, last_look: float) -> float:
-        """The watching thread's turn. It asks ever more seldom, and returns the time of its last question."""
-        wait, now = self._wait, time.monotonic()
-        if wait is None or now - wait.since < _TICK or now - last_look < min((now - wait.since) / 4, 1):
-            return last_look
-        if wait.votes & CAN_GO_ALONE or Vote.OWES_BACKWARD in self.standing:
-            self.summon_if_in_vain(wait.votes)
-        if last_look - wait.since <= WARN_AFTER < now - wait.since:
-            self._warn_of_stall(wait.purpose)
-        return now
+    def _find_late(self, own: Status, waited: float) -> int | None:
+        """One of the absent ranks, once this one has waited long enough and may read the shards of each."""
+        patience = PATIENCE if Vote.READS in own.votes else PATIENCE * _PATIENCE_WITH_A_GRAPH
+        if not own.votes & CAN_GO_ALONE or Vote.PATIENT in own.votes or (waited := waited - patience) < 0:
+            return None
+        late, standings = None, own.standing
+        for member in self._others:
+            standings |= (status := self._ask(member)).standing
+            if status.activity is Activity.EXCHANGING:
+                waited -= patience
+            elif status.generation < own.generation and not self._is_held_up(own, member, status):
+                return None
+            elif late is None or status.absent is None:  # rather not another reader, which will soon be back
+                late = member
+            if status.exchanges != own.exchanges or waited < 0:
+                return None
+        return None if Vote.OWES_BACKWARD | Vote.BEGAN_BACKWARD in standings else late
 
-    def _warn_of_stall(self, purpose: object) -> None:
-        if (found := self._find_absent()) is not None and found[0] == self._hosts.awaited:  # few ranks speak for all
+    def _warn_of_stall(self, own: Status, purpose: object) -> None:
+        if (found := self._find_absent(own)) is not None and found[0] == self._hosts.awaited:  # few ranks speak for all
             logger.warning(
                 "deepspeed_ext: rank %d is about to %s and has waited %g s for %s. If they are not just slow, the "
                 "likely cause is that the ranks have unequal numbers of batches, which needs engine.join().",
@@ -225,37 +305,55 @@ class Presence:
 
     def alert(self) -> None:
         """Tells the other ranks, which are replaying and so hear nothing else, that this one has raised."""
-        for member in set(range(self._hosts.size)) - {self._hosts.rank}:
+        for member in self._others:
             with contextlib.suppress(OSError):
-                self._server.ask(member, "alert", self._exchanges)
+                self._server.ask(member, "alert", self._status.exchanges)
 
     def is_alerted(self) -> bool:
-        return self._alerted_at == self._exchanges
+        return self._alerted_at == self._status.exchanges
 
     def _on_alert(self, number: int) -> Answer:
         self._alerted_at = number
         return Answer()
 
-    def serve_to_the_end(self) -> None:
-        """At exit. Another rank may still read this one's shards, unless it waits for this one or there is a crash."""
-        self._activity = Activity.ENDING
-        if hasattr(sys, "last_value") or not self._server.is_running or not self.shard_server.has_any():
+    def serve_to_the_end(self, has_world: bool = True) -> None:
+        """Another rank may still read this one's shards, unless it waits for this one or there is a crash."""
+        self._publish(activity=Activity.ENDING)
+        shards, limit = self.shard_server, self._hosts.timeout.total_seconds()
+        if hasattr(sys, "last_value") or not self._server.is_running or not shards.has_any():
             return
-        members, start = [m for m in range(self._hosts.size) if m != self._hosts.rank], time.monotonic()
-        while (
-            members and time.monotonic() - max(start, self.shard_server.last_read) < self._hosts.timeout.total_seconds()
-        ):
-            status = None
+        members, start = list(self._others), time.monotonic()
+        while members and time.monotonic() - max(start, shards.last_read) < limit:
+            own, status = self._status, None
             with contextlib.suppress(OSError):
                 status = self._ask(members[0])
-            if status is None or status.activity == Activity.ENDING:
+            if status is None or status.activity is Activity.ENDING:
                 del members[0]
-            elif self._waits_for_me(status) or self._is_held_up(members[0], status):
+            elif _waits_for(own, status) or (has_world and self._is_held_up(own, members[0], status)):
                 break
             else:
                 time.sleep(_TICK)
         with self._attending:  # a proxy's last ballot
             pass
+
+    def _outlast_world(self) -> None:
+        """Inside `destroy_process_group`, unless an exception has led there. The groups' counts are gone by then."""
+        if threading.current_thread() is threading.main_thread() and sys.exc_info()[0] is None:
+            self.serve_to_the_end(has_world=False)
+
+
+def _has_passed(own: Status, other: Status) -> bool:
+    return other.activity is Activity.ENDING or (other.activity is Activity.CALLING and other.calls > own.calls)
+
+
+def _awaits_backward_of(own: Status, other: Status) -> bool:
+    is_behind = Vote.OWES_BACKWARD in own.standing and Vote.BEGAN_BACKWARD in other.standing
+    return is_behind and other.exchanges == own.exchanges
+
+
+def _waits_for(own: Status, other: Status) -> bool:
+    is_exchanging = other.activity is Activity.EXCHANGING and other.exchanges == own.exchanges
+    return (is_exchanging and not other.votes & _MINDS_ABSENCE) or _awaits_backward_of(own, other)
 
 
 def _at_exit(reference: "weakref.ref[Presence]") -> None:

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import json
+import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -28,7 +29,7 @@ class RankSync:
     """Owns the pass under way, its replay, and the log of what all ranks must have done since they last agreed."""
 
     def __init__(self, hosts: Hosts, server: Server, foreign: ForeignCollectives) -> None:
-        self.hosts, self._server, self._foreign = hosts, server, foreign
+        self.hosts, self._server = hosts, server
         self.presence = Presence(hosts, server, foreign)
         self.barrier, self.suppliers = StoreBarrier(hosts, self.presence), Suppliers(hosts)
         self.replayed = 0  # launches that needed no exchange
@@ -60,7 +61,9 @@ class RankSync:
         """The program's own code follows."""
         self._drain()
         if self.presence.is_alerted():
-            self.check(Op(Kind.END_FORWARD), Vote.OPTIONAL if expects_backward else Vote.OPTIONAL | Vote.READS)
+            self.check(
+                Op(Kind.END_FORWARD), Vote.OPTIONAL | Vote.PATIENT | (Vote.NONE if expects_backward else Vote.READS)
+            )
         if self._pass is not None and self._pass.part is Part.FORWARD:
             self._pass.part = Part.BETWEEN
             if not expects_backward:
@@ -163,12 +166,7 @@ class RankSync:
 
     def require_all(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
         """As `check`, but it also raises if the other ranks are held up at a later point, such as a barrier."""
-        while Vote.ABSENT in (union := self.check(op, votes | Vote.OPTIONAL).votes):
-            if self.presence.has_gone_alone():  # else the proxies came for another rank's read
-                raise RankMismatchError(
-                    f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`."
-                )
-        return self.check(op, votes).votes if Vote.ALONE in union else union
+        return self.check(op, votes | Vote.NEEDS_ALL).votes
 
     def check_until_all_come(self, op: Op) -> None:
         """Ranks that are at something else get an error, and may follow."""
@@ -203,11 +201,13 @@ class RankSync:
         self, op: Op, offer: Agreed, most: int, launcher: Launcher | None = None, supplier: Supplier | None = None
     ) -> Agreed:
         self._prepare_exchange(offer.votes)
+        since = time.monotonic()
         while True:
             self._drain()
-            if offer.votes & CAN_GO_ALONE and (absent := self.presence.still_absent()):
+            if absent := self.presence.still_absent(offer.votes):
                 return self._go_alone(absent)
-            tally, move, launches = self._exchange(op, offer, most, launcher, supplier)
+            tally, move, launches = self._exchange(op, offer, most, launcher, supplier, since)
+            since = since if tally.is_void else time.monotonic()
             if launches:
                 self._record_and_launch(launches, tally)
             own = next((entry.agreed for entry in launches if entry.op is op), None)
@@ -217,6 +217,10 @@ class RankSync:
                 return own or self._go_alone(tally.votes)
             if move in (Move.GO_ON, Move.GO_ALONE) or (move is Move.TELL_JOINED and Vote.JOINED in offer.votes):
                 return self._go_alone(tally.votes)
+            if move is Move.GIVE_UP:
+                raise RankMismatchError(
+                    f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`."
+                )
             if move is Move.TELL_JOINED:
                 self._tell_joined(op)
             elif move is Move.CATCH_UP and self._replay is not None:
@@ -233,7 +237,7 @@ class RankSync:
             replay.fit, replay.of.forecast = Fit.NOT, None
 
     def _exchange(
-        self, op: Op, offer: Agreed, most: int, launcher: Launcher | None, supplier: Supplier | None
+        self, op: Op, offer: Agreed, most: int, launcher: Launcher | None, supplier: Supplier | None, since: float
     ) -> tuple[Tally, Move, list[Entry]]:
         """One exchange, and what it takes to learn what is to be launched."""
         current, log = self._pass, [] if offer.votes & CAN_GO_ALONE else self._log
@@ -241,9 +245,9 @@ class RankSync:
         request = hash((*(logged.digest for logged in log), op.digest, offer.digest if supplier else 0))
         proposal = current.proposal() if current and Vote.HOOKS_BUCKETS not in offer.votes else 0
         votes = offer.votes | _VOTE_OF_FIT[self._replay.fit] if self._replay else offer.votes
-        with self.presence.exchanging(op, offer.votes):
+        with self.presence.exchanging(op, offer.votes, since):
             tally = self.presence.cast(op, votes, request, offer.digest, proposal, self._started())
-            move = decide(offer.votes | self.presence.standing, tally)
+            move = decide(offer.votes | self.presence.standing, tally, self.presence.has_found_absent())
             if not tally.is_void:
                 self._end_replay(tally.votes)
             chosen: list[tuple[Op, Launcher | None, int]] = []
@@ -262,8 +266,10 @@ class RankSync:
                 chosen = [(op, launcher, members)]
                 log.clear()
                 if Vote.MID_PASS not in tally.votes:
-                    self._foreign.rebase()
-                    self._failure, self.presence.steps = Vote.NONE, 0
+                    self._failure = Vote.NONE
+                    self.presence.note_meeting()
+                if not tally.votes & CAN_GO_ALONE:  # the same read on two ranks may be an earlier and a later one
+                    self.presence.shard_server.drop_kept()
         tally = tally._replace(same_proposal=tally.same_proposal and proposal != 0)
         return tally, move, [Entry(each, part, Agreed(tally.votes, bits), how) for each, how, bits in chosen]
 

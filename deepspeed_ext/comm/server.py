@@ -1,25 +1,28 @@
 """Lets a rank ask another a question whatever that one's main thread is doing. No collective is involved.
 
-Each rank listens at the address of its gloo links. A connection must open with the listener's random token, which only
-the job's ranks know, or it is closed unread. Questions and answers are lines of JSON, and tensors follow as bytes.
+Each rank listens at the address of its gloo links. A connection must prove that it has the listener's random key,
+which only the job's ranks know. Questions and answers are lines of JSON, and tensors follow as bytes.
 """
 
 import collections
 import contextlib
-import hmac
 import json
+import os
 import secrets
 import socket
+import struct
 import threading
 from collections.abc import Callable, Iterable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
 from ..errors import DeepSpeedExtError
 from .hosts import Hosts
 from .world import when_world_ends
 
-_TOKEN_BYTES = 32
-_GREETING_TIMEOUT = 10.0  # seconds
+_KEY_BYTES = 32
+_GREETING_TIMEOUT = 60.0  # seconds
 
 
 class Answer(NamedTuple):
@@ -30,8 +33,13 @@ class Answer(NamedTuple):
 class Reply:
     """The answer to one question, which may be still on its way."""
 
-    def __init__(self, stream: Any, idle: list[Any]) -> None:
-        self._stream, self._idle = stream, idle
+    def __init__(self, stream: Any, idle: list[Any], question: bytes) -> None:
+        self._stream, self._idle, self._question = stream, idle, question
+        self.ask_again()
+
+    def ask_again(self) -> None:
+        self._stream.write(self._question)
+        self._stream.flush()
 
     def value(self) -> Any:
         if not (line := self._stream.readline()):
@@ -56,7 +64,7 @@ class Server:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
         self.handlers: dict[str, Callable[..., Answer]] = {}  # they run on threads of their own
-        self._token = secrets.token_bytes(_TOKEN_BYTES)
+        self._key = secrets.token_bytes(_KEY_BYTES)
         self._peers: list[Any] = []
         self._idle: dict[int, list[Any]] = collections.defaultdict(list)
         self._sockets: set[socket.socket] = set()
@@ -72,7 +80,7 @@ class Server:
         self._sockets.add(listener)
         when_world_ends(self._close)
         threading.Thread(target=self._accept, args=[listener], name="deepspeed_ext server", daemon=True).start()
-        own = json.dumps([address, listener.getsockname()[1], self._token.hex()])
+        own = json.dumps([address, listener.getsockname()[1], self._key.hex()])
         self._peers = list(map(json.loads, self._hosts.all_gather(own.encode())))
 
     def ask(self, member: int, question: str, *args: Any) -> Any:
@@ -85,16 +93,13 @@ class Server:
             stream = self._idle[member].pop()
         except IndexError:
             stream = self._connect(member)
-        stream.write(json.dumps([question, *args]).encode() + b"\n")
-        stream.flush()
-        return Reply(stream, self._idle[member])
+        return Reply(stream, self._idle[member], json.dumps([question, *args]).encode() + b"\n")
 
     def _connect(self, member: int) -> Any:
-        address, port, token = self._peers[member]
-        connection = socket.create_connection((address, port), self._hosts.timeout.total_seconds())
-        with connection:  # the stream keeps it open
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            connection.sendall(bytes.fromhex(token))
+        (address, port, key), timeout = self._peers[member], self._hosts.timeout.total_seconds()
+        with socket.create_connection((address, port), timeout) as connection:  # the stream keeps it open
+            _greet(connection, answer_challenge, bytes.fromhex(key), timeout)
+            connection.settimeout(timeout)
             return connection.makefile("rwb")
 
     def _accept(self, listener: socket.socket) -> None:
@@ -106,12 +111,9 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         self._sockets.add(connection)
         with contextlib.suppress(OSError), connection, connection.makefile("rb") as lines:
-            connection.settimeout(_GREETING_TIMEOUT)
-            if hmac.compare_digest(lines.read(_TOKEN_BYTES), self._token):
-                connection.settimeout(None)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                for line in lines:
-                    self._answer(connection, *json.loads(line))
+            _greet(connection, deliver_challenge, self._key, _GREETING_TIMEOUT)
+            for line in lines:
+                self._answer(connection, *json.loads(line))
         self._sockets.discard(connection)
 
     def _answer(self, connection: socket.socket, question: str, *args: Any) -> None:
@@ -130,3 +132,16 @@ class Server:
         for each in list(self._sockets):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # which ends the thread that waits on it
+
+
+def _greet(connection: socket.socket, challenge: Callable[[Any, bytes], None], key: bytes, timeout: float) -> None:
+    """`Listener` would do this on the accepting thread, where a silent caller could hold up all others."""
+    connection.setblocking(True)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(timeout) + 1, 0))
+    try:
+        with Connection(os.dup(connection.fileno())) as link:
+            challenge(link, key)
+    except (AuthenticationError, EOFError) as error:
+        raise ConnectionRefusedError from error
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))

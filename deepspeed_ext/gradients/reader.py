@@ -318,6 +318,7 @@ class GradientReader:
             votes |= Vote.ALONE
         else:
             op = Op(Kind.READ, call, name_arguments(batch))
+            votes |= Vote.PATIENT if votes or request.unsynced else Vote.NONE
             votes = self._comm.rank_sync.check(op, votes | Vote.OPTIONAL | Vote.READS).votes
         if Vote.ALONE | Vote.HOLDS_UNREDUCED in votes:
             raise RankMismatchError(

@@ -74,6 +74,7 @@ class WindowValues:
         table = measure(parts, self._comm, detailed=True).tolist()
         rows = {each.index: [row] for each, row in zip(layouts, table, strict=True)}
         sharded = {each.index: each for each in layouts if not each.replicated}
+        shard_server.keep(self._reducer.served, sharded)
         for index, theirs in shard_server.summaries(self._reducer.served, holders_of(sharded)):
             rows[index] += theirs
         return [join_rows(torch.tensor(each, dtype=torch.float64, device="cpu")).tolist() for each in rows.values()]

@@ -78,7 +78,8 @@ def read_alone(
     """Whole tensors without a collective, from this rank's `own` parts and those that the other ranks serve."""
     wholes = {n: torch.empty(x.numel, dtype=dtype or x.comm_dtype, device=device) for n, x in layouts.items()}
     mine = ((torch.distributed.get_rank(), number, part) for number, part in zip(layouts, own, strict=True))
-    for rank, number, part in itertools.chain(mine, rank_sync.presence.shard_server.read(served, holders_of(layouts))):
+    (server := rank_sync.presence.shard_server).keep(served, layouts)
+    for rank, number, part in itertools.chain(mine, server.read(served, holders_of(layouts))):
         start, stop = layouts[number].range_of(layouts[number].group.ranks.index(rank))
         wholes[number][start:stop].copy_(part[: stop - start])
     return [wholes[number].view(layout.shape) for number, layout in layouts.items()]

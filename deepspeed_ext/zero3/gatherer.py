@@ -114,6 +114,8 @@ class ParamGatherer:
 
     def _request(self, needed: int, need: Need, votes: Vote) -> None:
         rank_sync = self._rank_sync
+        if needed & self._routes[Route.DEEPSPEEDS]:  # which no rank can read alone
+            votes |= Vote.PATIENT
         if local := self._wanted & self._local:
             self._make_whole_here(local)
         while needed & self._wanted and rank_sync.follow(self._bringing(needed), may_skip=True):

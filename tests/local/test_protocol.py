@@ -28,14 +28,23 @@ PROGRAMS = {
     "reads gradients between forward and backward": ("F01 R B10 S", USUAL),
     "one more batch": (f"{USUAL} {USUAL} J", f"{USUAL} J"),
     "no batch": ("J", f"{USUAL} J"),
+    "reads before all write": ("E0 W E1", "W E1"),
+    "reads after all write": ("W E0 A W", "W A W"),
+}
+# With these, a reader may lose patience at any moment.
+LATE = {
+    "reads while the others poll": ("S E01 R M W", "S P W"),
+    "reads between two writes": ("W E0 M W E0", "W P W E0"),
+    "is only slow": ("W E0 R W", "W E0 R W"),
+    "is slow in training": ("F0 A B0 S", "F0 A B0 S"),
 }
 TOO_LONG_FOR_THREE = {"another order", "one more block", "skips a backward under no_sync", "validates before a barrier"}
 BACKENDS = {"gloo": {"collective", "foreign"}, "NCCL with .item()": {"foreign"}, "NCCL": set()}
 
 
 def explore(name, size, backend, is_settled):
-    first, others = (f"{USUAL} {USUAL} " * is_settled + program for program in PROGRAMS[name])
-    explorer = Explorer([first, *[others] * (size - 1)], BACKENDS[backend])
+    first, others = (f"{USUAL} {USUAL} " * is_settled + program for program in (PROGRAMS | LATE)[name])
+    explorer = Explorer([first, *[others] * (size - 1)], BACKENDS[backend], impatience=int(name in LATE))
     assert explorer.explore() > 5
     return explorer
 
@@ -57,14 +66,27 @@ def test_every_interleaving(name, size):
         assert fresh.readings_alone or name != "validates before a barrier"
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "is_settled"),
+    [
+        *((name, 2, False) for name in LATE),
+        ("reads between two writes", 3, False),
+        pytest.param("is slow in training", 2, True, marks=[pytest.mark.slow, pytest.mark.long]),
+    ],
+)
+def test_every_interleaving_with_a_late_rank(name, size, is_settled):
+    for backend in ("gloo", "NCCL with .item()"):
+        assert explore(name, size, backend, is_settled).readings_alone
+
+
 @pytest.mark.slow
 def test_three_ranks_that_all_differ():
     for blocking in BACKENDS.values():
         assert Explorer(["F0 A B0 S", "F1 A B S", "E0 F1 A B1 S"], blocking).explore() > 100
 
 
-def never_catch_up(own, tally):
-    move = ballot.decide(own, tally)
+def never_catch_up(*arguments):
+    move = ballot.decide(*arguments)
     return ballot.Move.ASK_AGAIN if move is ballot.Move.CATCH_UP else move
 
 
@@ -92,6 +114,8 @@ def end_forward_without_dummies(self, expects_backward):
             "match",
         ),
         ((rank_sync, "decide", never_catch_up), ("one more micro-batch", 2, "NCCL", True), "circles"),
+        ((Presence, "_find_late", lambda *_: None), ("reads between two writes", 2, "gloo", False), "deadlock"),
+        ((Presence, "_count_generation", lambda _: None), ("is only slow", 2, "gloo", False), "old and new"),
     ],
 )
 def test_a_planted_fault_is_found(planted, case, found, monkeypatch):

@@ -1,22 +1,50 @@
 """One rank reads weights or reduced gradients, while the others train on or wait."""
 
+import gc
+import os
 import socket
 import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, answer_challenge
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import EACH_STORAGE, Setup, assert_close, batch, micro_step, native_collectives, rank, train, world_size
+from harness import (
+    EACH_STORAGE,
+    Setup,
+    assert_close,
+    batch,
+    destroy_engines,
+    micro_step,
+    native_collectives,
+    rank,
+    train,
+    world_size,
+)
 from nvme import Nvme
 from safetensors.torch import load_file
 
 from deepspeed_ext import full_param
-from deepspeed_ext.comm import group
+from deepspeed_ext.comm import group, presence
 from deepspeed_ext.comm.foreign import foreign_total
 from deepspeed_ext.errors import RankMismatchError
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
 OTHERS = {"train on": lambda: None, "wait at a barrier": lambda: dist.barrier()}
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(presence, "PATIENCE", 0.01)
+
+
+def poll(path, is_maker):
+    path.touch() if is_maker else None
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @torch.no_grad()
@@ -54,13 +82,14 @@ def test_weights_on_disk(shared_path, swapping):
     twin.train(1, start=2).assert_weights(train(engine, 1, start=2))
 
 
-def test_a_reader_waits_for_a_rank_that_has_still_to_update():
-    engine, twin = Setup(3).engine(), Setup(3).twin().train(1)
-    engine._training.stage.before_update = lambda: time.sleep(0.3 * (rank() == 1))
+def test_a_reader_waits_for_a_rank_that_has_still_to_update(impatient, shared_path):
+    setup = Setup(3, persist_below=0)  # so that no gather ends the update
+    engine, twin = setup.engine(), setup.twin().train(1)
+    engine._training.stage.before_update = lambda: time.sleep(0.5 * (rank() == 1))
     micro_step(engine, 0)
     if rank() == 0:
         read_weights(engine, twin)
-    dist.barrier()
+    poll(shared_path / "read", is_maker=rank() == 0)
 
 
 @pytest.mark.parametrize("others", OTHERS)
@@ -117,6 +146,83 @@ def read_gradients(engine, twin):
     twin.assert_grads(engine.grads.items())
 
 
+def validate_with_a_graph(engine, twin):
+    assert engine(batch(90)).item() == pytest.approx(twin.model(batch(90)).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("read", [validate, validate_with_a_graph, read_weights, read_gradients])
+@pytest.mark.parametrize("others", ["poll a file", "make a group"])
+def test_the_others_may_wait_anywhere(read, others, impatient, shared_path):
+    engine, twin = train(Setup(3).engine(), 3), Setup(3).twin().train(3)
+    engine.backward(engine(batch(3)))
+    twin.backward(3)
+    if rank() == 0:
+        read(engine, twin)
+    poll(shared_path / "read", rank() == 0) if others == "poll a file" else dist.destroy_process_group(dist.new_group())
+    engine.step()
+    twin.step()
+    twin.train(1, start=4).assert_weights(train(engine, 1, start=4))
+
+
+@pytest.mark.parametrize("then", ["zero_grad", "leave the probe", "read unreduced", "delete the model"])
+def test_a_slow_rank_can_make_the_same_read_after_the_others_have_gone_on(then, impatient, shared_path):
+    setup = Setup(3 if then == "delete the model" else 2, gas=3)
+    engine, twin = setup.engine(), setup.twin()
+    twin.backward(0)
+
+    def late(read):
+        poll(shared_path / "gone on", is_maker=False) if rank() == 0 else None
+        read()
+
+    if then == "leave the probe":
+        with engine.probe([param for param in engine.module.parameters() if param.requires_grad]) as probe:
+            engine.backward(engine(batch(0)) / 3)
+            late(lambda: twin.assert_grads(probe.grads.items()))
+        del probe
+    elif then == "delete the model":
+        late(lambda: read_weights(engine, twin))
+        destroy_engines()
+        engine = None
+    else:
+        engine.backward(engine(batch(0)))
+        late(lambda: (read_gradients(engine, twin), engine.grads.norms()))
+    if then == "zero_grad":
+        engine.zero_grad()
+    elif then == "read unreduced":
+        with engine.no_sync():
+            engine.backward(engine(batch(1)))
+        twin.backward(1)
+    gc.collect() if then in ("leave the probe", "delete the model") else None
+    (shared_path / "gone on").touch() if rank() == 1 else None
+    read_gradients(engine, twin) if then == "read unreduced" else None
+
+
+@pytest.mark.parametrize("others", ["come at once", "poll a file"])
+def test_one_rank_reads_and_then_all_write(others, impatient, shared_path):
+    engine, twin = Setup(3).engine(ext={"gather_on_use": True}), Setup(3).twin()
+    weight, expected = engine.module.blocks[0].up.weight, twin.model.blocks[0].up.weight
+    with torch.no_grad():
+        for number in range(6):
+            if is_reader := rank() == number % world_size():
+                assert full_param(weight).equal(expected)
+            poll(shared_path / str(number), is_reader) if others == "poll a file" else None
+            weight.fill_(number)
+            expected.fill_(number)
+    twin.assert_weights(engine)
+
+
+def test_a_write_on_one_rank_is_refused_when_the_others_evaluate_and_then_wait():
+    engine = Setup(3).engine(ext={"gather_on_use": True})
+    with torch.no_grad():
+        if rank() == 0:
+            with pytest.raises(RankMismatchError, match="Only some ranks"):
+                engine.module.blocks[0].up.weight.zero_()
+        else:
+            engine(batch(0))
+    dist.barrier()
+    Setup(3).twin().assert_weights(engine)
+
+
 @pytest.mark.parametrize("read", [validate, read_weights, read_gradients])
 def test_a_reader_hears_of_a_failure_only_back_in_training(read):
     setup = Setup(3, gas=2)
@@ -157,10 +263,13 @@ def test_ranks_read_different_gradients():
     assert_close({name: engine.grads.full(name)}, {name: twin.grad(name)})
 
 
-def test_a_connection_without_the_token_is_closed_unanswered():
+def test_a_connection_without_the_key_is_closed_unanswered():
     server = train(Setup(3).engine(), 1)._training.comm.rank_sync._server
-    address, port, token = server._peers[rank()]
-    for greeting, is_answered in [(bytes(32), False), (bytes.fromhex(token), True)]:
-        with socket.create_connection((address, port), timeout=10) as connection:
-            connection.sendall(greeting + b'["status", 0]\n')
-            assert connection.recv(100).startswith(b'{"value"') == is_answered
+    address, port, key = server._peers[rank()]
+    silent = socket.create_connection((address, port))  # which must not hold up the others
+    with silent, Client((address, port)) as stranger, pytest.raises(AuthenticationError):
+        answer_challenge(stranger, bytes(32))
+    with Client((address, port)) as peer:
+        answer_challenge(peer, bytes.fromhex(key))
+        os.write(peer.fileno(), b'["status", 0]\n')
+        assert os.read(peer.fileno(), 100).startswith(b'{"value"')
