@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._torch import inside_autograd
 from ..errors import WindowError
@@ -57,6 +57,7 @@ class Phases:
     def __init__(self) -> None:
         self._blocks: list[Phase] = []
         self._pass: Phase | None = None
+        self.on_pass: Callable[[Phase | None], None] = lambda phase: None
 
     def __contains__(self, phase: Phase) -> bool:
         return phase in self._blocks or phase is self._current_pass()
@@ -75,6 +76,7 @@ class Phases:
 
     def set_pass(self, phase: Phase | None) -> None:
         self._pass = phase
+        self.on_pass(phase)
 
     @contextlib.contextmanager
     def block(self, phase: Phase) -> Iterator[None]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import ArgumentError
 from .lines import DamagedLine, Line, OtherVersion, Overall, Parameter, Sample, parse_line
-from .records import VERSION
+from .records import PHASES, VERSION
 
 LONGEST_LINE = 1 << 27  # bytes; a record of 100,000 parameters takes about half
 MOST_CELLS = 500_000_000  # records times parameters, in one run
@@ -44,6 +44,8 @@ class Run:
     losses: NDArray[numpy.float64]
     rates: NDArray[numpy.float64]  # a column per group
     limits: NDArray[numpy.float64]  # of clipping
+    seconds: dict[str, NDArray[numpy.float64]]  # per update, by phase
+    memory: dict[str, dict[str, float]]  # the last record's, by place and kind
     dtype: str
 
 
@@ -232,6 +234,8 @@ def _run_of(stretch: _Stretch) -> Run:
         losses=series("loss"),
         rates=rates,
         limits=series("clipping"),
+        seconds={phase: numpy.array([record.seconds.get(phase) for record in records], float) for phase in PHASES},
+        memory=next((record.memory for record in reversed(records) if record.memory), {}),
         dtype=records[-1].dtype,
     )
 

@@ -84,6 +84,8 @@ class Overall(BaseModel):
     samples_by_loss: list[Sample] = []
     median_sample_norm: Figure = math.nan
     median_sample_loss: Signed = math.nan
+    seconds: dict[str, Figure] = {}
+    memory: dict[str, dict[str, Figure]] = {}
     parameters: dict[Any, Parameter] = {}
 
 

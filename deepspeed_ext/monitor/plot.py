@@ -87,6 +87,7 @@ def _panels(run: Run) -> dict[str, dict[str, Array]]:
         "global norm": {"": run.global_norms, "clipping limit": run.limits * is_clipped},
         "rate": {f"group {n}" * (len(rates) > 1): run.rates[:, n] for n in sorted(rates)[:_MOST_LINES]},
         "noise scale": {"": run.noise_scales},
+        "seconds": run.seconds,
     }
     panels = {label: {k: v for k, v in lines.items() if (v > 0).any()} for label, lines in panels.items()}
     return {label: lines for label, lines in panels.items() if lines}

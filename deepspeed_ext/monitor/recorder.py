@@ -1,9 +1,10 @@
 """Turns the gradients of an update into a record, in one collective."""
 
+import contextlib
 import enum
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,12 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.statistics import combine, measure
 from ..gradients.window import Window
 from ..log import warn
-from ..ops.reference import STATS_COLUMNS
+from ..ops.reference import MAX_ABS, STATS_COLUMNS
 from ..reduction.layout import ShardLayout
 from .log_file import LogFile
 from .noise import NoiseScale, sum_of_squared_shares
 from .records import Record
+from .resources import Bytes, MemoryGauge, Stopwatch, by_place
 from .samples import SampleWatch
 from .updates import UpdateMeter
 
@@ -44,6 +46,14 @@ class Update(NamedTuple):
     rates: list[float | None]
 
 
+class Sources(NamedTuple):
+    """What a record tells of the parts above the monitor."""
+
+    optimizer: torch.optim.Optimizer
+    clipping_limit: Callable[[], float]
+    held_bytes: Callable[[], Bytes]
+
+
 class _Begun(NamedTuple):
     """What the update would change."""
 
@@ -51,19 +61,21 @@ class _Begun(NamedTuple):
     table: torch.Tensor
     loss_scale: float
     samples: dict[str, Any]
+    memory: list[int]
 
 
 class Recorder:
     """Owns the file, the listeners and the running estimate of the noise scale."""
 
-    def __init__(self, settings: MonitorSettings, window: Window, param_index: ParamIndex) -> None:
-        self._every, self._window = settings.every, window
+    def __init__(self, settings: MonitorSettings, window: Window, param_index: ParamIndex, sources: Sources) -> None:
+        self._every, self._window, self._param_index, self._sources = settings.every, window, param_index, sources
         try:
             selected = None if settings.select is None else param_index.many(settings.select)
         except ArgumentError as error:
             raise ConfigError(f'Config key "{BLOCK}.monitor.select": {error}') from error
         self._selected = None if selected is None else {id(param) for param in selected.values()}
         self._layouts: list[ShardLayout] = []
+        self._unsaid: dict[str, Any] = {}  # fields that only the next record gets
         rank = torch.distributed.get_rank()
         self._file = None if settings.path is None else LogFile(_path_for(Path(settings.path), rank))
         self.listeners: list[Callable[[Record], None]] = []
@@ -71,11 +83,25 @@ class Recorder:
         self._start = self._last_step = 0
         self.samples = SampleWatch(settings, window) if settings.samples else None
         self._begun: _Begun | None = None
+        self._stopwatch, self._updates = Stopwatch(window.comm.device), 0  # since the last record
+        self._gauge = MemoryGauge(window.comm.device, sources.held_bytes)
+        window.phases.on_pass = self._stopwatch.follow_pass  # also one that `loss.backward()` begins
+
+    @contextlib.contextmanager
+    def measuring(self, phase: str) -> Iterator[None]:
+        in_use = self._gauge.in_use() if phase == "forward" and self.is_due(self._last_step + 1) else None
+        self._stopwatch.begin(phase)
+        try:
+            yield
+        finally:
+            self._stopwatch.end(phase)
+        if in_use is not None:
+            self._gauge.note_forward(in_use)
 
     def begin_update(self, step: int) -> None:
         if step != self._last_step + 1:  # a checkpoint has been loaded
             self._start = step - 1
-        self._last_step, self._begun = step, None
+        self._last_step, self._begun, self._updates = step, None, self._updates + 1
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0
@@ -86,15 +112,19 @@ class Recorder:
             self._lay_out(update.result.layouts)
         window, is_regular = self._window, self.is_due(update.step)
         samples = self.samples.fields(is_regular) if self.samples else {}
-        self._begun = _Begun(update, self._measure(update), window.storage.loss_scale(), samples)
+        memory = self._gauge.read(update.step)
+        self._begun = _Begun(update, self._measure(update), window.storage.loss_scale(), samples, memory)
         self._meter.begin()
 
     def finish(self) -> None:
         """Before the window closes."""
         if self._begun is None:
             return
-        (update, table, scale, samples), self._begun = self._begun, None
-        columns = combine(self._layouts, torch.cat([table, self._meter.finish()], dim=1)).numpy()
+        (update, table, scale, samples, memory), self._begun = self._begun, None
+        table = torch.cat([table, self._meter.finish()], dim=1)
+        self._stopwatch.lap()
+        columns, memory = self._combine(table, memory)
+        seconds, self._updates = self._stopwatch.take(max(self._updates, 1)), 0
         if not self._own:
             return
         window, (step, result, nonfinite, outcome, batch_size, _, rates) = self._window, update
@@ -123,28 +153,49 @@ class Recorder:
             "dtype": self._dtype,
             "loss": float(losses[0] / self._ranks[0]),
             "lr": [rate if rate is None or math.isfinite(rate) else None for rate in rates],
+            "clipping": self._sources.clipping_limit(),
             "global_norm": result.norm / scale,
             "noise_scale": self._noise.overall(),
             "nonfinite": [record._asdict() for record in nonfinite],
             "loss_scale_overflow": outcome is Outcome.OVERFLOW,
             "skipped": outcome is Outcome.DISCARDED,
+            "seconds": seconds,
+            "memory": by_place(memory),
             **samples,
+            **self._unsaid,
         }
+        self._unsaid = {}
         shown = {field: (self._names, values[self._shown].tolist()) for field, values in tables.items()}
         by_layer = self._noise.by_layer()
         shown["layer_noise_scale"] = (self._layer_names, [by_layer[i] for i in self._shown_layers])
         self._emit(Record(step, overall, shown))
 
+    def _combine(self, table: torch.Tensor, memory: list[int]) -> tuple[Any, Any]:
+        """The memory's figures ride in further rows, in the column of which the ranks' largest is taken."""
+        rows = numpy.zeros((len(memory), table.shape[1]))
+        rows[:, MAX_ABS] = memory
+        table = torch.cat([table, torch.from_numpy(rows).to(table.device, non_blocking=True)])
+        columns = combine(self._layouts + self._widest * len(memory), table).numpy()
+        return columns, columns[-len(memory) :, MAX_ABS]
+
     def _lay_out(self, layouts: list[ShardLayout]) -> None:
         """The first rank of each group reports, so each part of a model-parallel model has one writer."""
         self._layouts = layouts
+        self._widest = sorted(layouts, key=lambda layout: layout.group.size)[-1:]
         self._position = {layout: i for i, layout in enumerate(layouts)}
         self._wanted = [x if self._selected is None or id(x.param) in self._selected else None for x in layouts]
         self._meter = UpdateMeter(self._window, self._wanted)
+        places = {id(param): place for place, param in enumerate(self._param_index.params.values())}
         self._own = [i for i, layout in enumerate(layouts) if layout.group.rank == 0]
+        self._own.sort(key=lambda i: places.get(id(layouts[i].param), len(places)))  # the model's order
         own = [layouts[i] for i in self._own]
         self._shown = [i for i, position in enumerate(self._own) if self._wanted[position]]
         self._names = tuple(own[i].name for i in self._shown)
+        groups = self._sources.optimizer.param_groups
+        group_of = {id(param): number for number, group in enumerate(groups) for param in group["params"]}
+        self._unsaid["parameters"] = {
+            own[i].name: {"numel": own[i].numel, "group": group_of.get(id(own[i].param))} for i in self._shown
+        }
         self._numels = numpy.array([layout.numel for layout in own], dtype=numpy.float64)
         is_padded = [layout.placement is None and not layout.replicated for layout in own]
         self._paddings = numpy.array([layout.chunk * layout.group.size - layout.numel for layout in own]) * is_padded

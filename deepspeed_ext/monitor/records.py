@@ -15,6 +15,8 @@ from ..log import printable
 
 VERSION = 1
 TAG_PREFIX = "grads/"
+PHASES = ("forward", "backward", "update", "other")
+PLACES, MEMORY_KINDS = ("device", "host"), ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
 _NUMBERS = pydantic.TypeAdapter(list[float])  # NaN and Inf become null
 _LONGEST_TAG = 200  # bytes, so that it fits into a file's name
 

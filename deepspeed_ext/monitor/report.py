@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy
 
-from ..log import escaped, listing, printable
+from ..log import escaped, listing, printable, size
 from .history import History, Run
 from .lines import Sample
 from .outliers import Spikes, Unusual
+from .records import MEMORY_KINDS, PLACES
 from .verdict import FIRST_STEPS, Cause, Verdict, judge, times
 
 _SHOWN = 10
@@ -39,7 +40,7 @@ def _sections(run: Run, verdict: Verdict, decode: Decode | None) -> list[list[st
         opening[0] += f" The first {FIRST_STEPS} updates are judged only for NaN and bad rows."
     for number, cause in enumerate(causes, 1):
         opening += ["", *_worded(number, cause, run, decode)]
-    sections, quoted = [opening, _summary(run)], [each for cause in causes for each in cause.samples]
+    sections, quoted = [opening, _summary(run) + _resources(run)], [each for cause in causes for each in cause.samples]
     if all(cause.title in ("Bad rows", "Spikes", "NaN or Inf") for cause in causes):  # others explain what follows
         rest = [each for each in verdict.unusual[:_SHOWN] if each not in quoted[:_SHOWN]]
         title = f"The {'next ' * bool(quoted)}most unusual samples, which a clean run could have too:"
@@ -93,6 +94,20 @@ def _summary(run: Run) -> list[str]:
     if run.discarded:
         shown = listing([f"step {step} with norm {norm:.3g}" for step, norm in run.discarded.items()], most=3)
         lines.append(f"Updates that a step hook skipped: {len(run.discarded)} ({shown})")
+    return lines
+
+
+def _resources(run: Run) -> list[str]:
+    lines, table = [], numpy.column_stack(list(run.seconds.values()))
+    table = table[numpy.isfinite(table).all(axis=1)]
+    seconds = numpy.median(table.clip(max=1e12), axis=0) if len(table) else numpy.zeros(0)
+    if total := seconds.sum():
+        shares = (f"{phase} {each:.3g} ({each / total:.0%})" for phase, each in zip(run.seconds, seconds, strict=True))
+        lines.append(f"Seconds per update: {total:.3g}, of which {', '.join(shares)}")
+    for place in PLACES:
+        held = run.memory.get(place, {})
+        if parts := [f"{kind} {size(held[kind])}" for kind in MEMORY_KINDS if held.get(kind, 0) > 0]:
+            lines.append(f"{place.capitalize()} memory on the fullest rank: {', '.join(parts)}")
     return lines
 
 

@@ -30,6 +30,7 @@ from ..patching import Patches, replaced
 from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
 from ..zero3.weight_on_use import remove_weights
+from .accounts import accounting
 from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
 from .parts import Training, build_training
@@ -202,7 +203,8 @@ class Engine(DeepSpeedEngine):
     @_on_our_path
     def forward(self, training: Training, /, *inputs: Any, **kwargs: Any) -> Any:
         watch = watch_samples(training)
-        outputs = super().forward(*inputs, **kwargs)
+        with accounting(training, "forward"):
+            outputs = super().forward(*inputs, **kwargs)
         if watch is not None:
             watch.see(self.module, inputs, kwargs, outputs)
         self._ref.weaken()
@@ -239,13 +241,14 @@ class Engine(DeepSpeedEngine):
         if training.fetcher is not None and not training.window.phases.has_pass():
             training.fetcher.restore_persistent()  # if the program ran submodules itself, no hook may come in time
         self._ref.weaken()
-        if training.partitioned_use is None:
-            return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
-        training.partitioned_use.unmark()
+        if training.partitioned_use is not None:
+            training.partitioned_use.unmark()
         try:
-            return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
+            with accounting(training, "backward"):
+                return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
         except RuntimeError as error:
-            training.partitioned_use.explain(error, loss)
+            if training.partitioned_use is not None:
+                training.partitioned_use.explain(error, loss)
             raise
 
     @_on_our_path
@@ -297,7 +300,8 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def _take_model_step(self, training: Training, lr_kwargs: dict[str, Any] | None) -> None:
-        training.updater.take_step(lr_kwargs)
+        with accounting(training, "update"):
+            training.updater.take_step(lr_kwargs)
 
     @_on_our_path
     def clip_fp32_gradients(self, training: Training) -> Any:

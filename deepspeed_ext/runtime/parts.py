@@ -16,14 +16,15 @@ from ..gradients.lazy_grads import LazyGradView
 from ..gradients.param_index import ParamIndex
 from ..gradients.receiver import Receiver
 from ..gradients.window import Window
-from ..log import announce
-from ..monitor.recorder import Recorder
+from ..log import announce, size
+from ..monitor.recorder import Recorder, Sources
 from ..patching import Patches
 from ..training.accumulation import Accumulation
 from ..training.adapter import EngineAdapter
 from ..training.direct_backward import DirectBackward
 from ..training.idle_groups import IdleGroups
 from ..training.join import Join
+from ..training.memory import held_bytes
 from ..training.model_changes import ModelChanges
 from ..training.outside_tools import OutsideTools
 from ..training.receiver import TrainingReceiver
@@ -99,7 +100,10 @@ def build_training(
     patches.on_undo(direct.stop_watching)
     accumulation = Accumulation(adapter, window, param_index, direct, settings.sync)
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
-    recorder = Recorder(settings.monitor, window, param_index) if settings.monitor and trains else None
+    recorder = None
+    if settings.monitor and adapter.basic_optimizer is not None:
+        sources = Sources(adapter.basic_optimizer, adapter.clipping_limit, functools.partial(held_bytes, stage, window))
+        recorder = Recorder(settings.monitor, window, param_index, sources)
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.step, record.figures()))
     changes = ModelChanges(adapter, stage, window, param_index, given)
@@ -138,7 +142,7 @@ def build_training(
         )
     if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
-        announce(f'"sync": "step" holds whole gradients between updates: {_size(held)} more memory on each rank.')
+        announce(f'"sync": "step" holds whole gradients between updates: {size(held)} more memory on each rank.')
     ranks = adapter.data_parallel_group(), adapter.model_parallel_group()
     checkpoints = Checkpoints(stage.masters, *ranks, settings.call_timeout)
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
@@ -161,7 +165,3 @@ def _sums_in_bf16(window: Window, stage: Stage, settings: Settings) -> bool:
         stage.adapter.zero_stage >= 2 and settings.sync != "step" and stage.adapter.engine.zero_use_cpu_optimizer()
     )
     return not is_on_host and any(layout.accum_dtype == torch.bfloat16 for layout in window.layouts)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.3g} MiB"

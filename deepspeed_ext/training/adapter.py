@@ -268,6 +268,10 @@ class EngineAdapter:
     def clips(self) -> bool:
         return bool(self.engine.gradient_clipping())
 
+    def clipping_limit(self) -> float:
+        """On the global norm of the update under way, or 0."""
+        return float(self.engine.gradient_clipping() or 0)
+
     def note_no_step(self) -> None:
         self.engine._step_applied = False
 
