@@ -48,7 +48,7 @@ FOR_THE_PLAN = """
     utils.backend_registration._setup_privateuseone_for_python_backend _register_device_module
     _C._distributed_c10d.FakeProcessGroup._create_internal ops.aten._pin_memory
     ops.aten._scaled_dot_product_flash_attention ops.aten._scaled_dot_product_efficient_attention
-    ops.aten._to_copy ops.aten._grouped_mm
+    _C._distributed_c10d.FakeWork ops.aten._to_copy ops.aten._grouped_mm
 """.split()
 OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers"]
@@ -312,6 +312,10 @@ def add_python_device(name: str, module: Any) -> None:
 
 def fake_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def finished_work() -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def with_cpu_kernel(overload: Any, args: Any, kwargs: Any) -> Any:

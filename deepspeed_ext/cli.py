@@ -6,6 +6,7 @@ import sys
 
 from . import __version__
 from .errors import DeepSpeedExtError
+from .plan.command import add_plan_arguments, plan
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -28,6 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--step-hook", action="append", default=[], metavar="MODULE:FUNCTION", help="called at each update"
     )
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    add_plan_arguments(commands.add_parser("plan", help="predict a rank's memory on GPUs, with no GPU and no weights"))
     commands.add_parser("doctor", help="check the versions and the kernels")
     verify = commands.add_parser("verify", help="check and time the engine on this machine's devices")
     verify.add_argument("--config", metavar="FILE", help="your DeepSpeed config; by default, all stages")
@@ -41,6 +43,9 @@ def main(arguments: list[str] | None = None) -> int:
             return _run(
                 options.program[options.program[:1] == ["--"] :] or run.error("give a command after --"), options
             )
+        if options.command == "plan":
+            _say(plan(options))
+            return 0
         if options.command == "compare":
             return _compare(options.files)
         return _doctor() if options.command == "doctor" else _report(options.file, options.plot, options.tokenizer)

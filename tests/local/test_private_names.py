@@ -20,7 +20,7 @@ from deepspeed_ext.compat import names as compat
 ROOT = Path(deepspeed_ext.__file__).parent
 TABLES = [compat.OF_MODULES_AND_CLASSES, compat.OF_INSTANCES, compat.IN_SOURCE, *compat.SINCE.values(), functions.USES]
 DEEPSPEEDS = {name for table in TABLES for names in table.values() for name in re.findall(r"\w+", names)}
-TORCHS = {"_foreach_"} | {
+TORCHS = {"_foreach_", "_initialized", "_is_in_bad_fork"} | {
     part
     for name in _torch.PRIVATE_NAMES + _torch.FOR_THE_PLAN + _torch.OF_MODULES + _torch.OF_SCHEDULERS
     for part in name.split(".")

@@ -57,6 +57,9 @@ def test_verify_passes(package, site, tmp_path):
     )
     output = run([site / "bin/deepspeed-ext", "verify", "--config=config.json"], **outside)
     assert "PASSED" in output and f"deepspeed_ext {deepspeed_ext.__version__}" in output
+    (tmp_path / "own.py").write_text("import torch\ndef model():\n    return torch.nn.Embedding(1024, 1024)")
+    plan = ["plan", "own:model", "--config=config.json", "--gpus=8", "--tokens=16", "--gpu-memory=1"]
+    assert "It fits in 1 GiB" in run([site / "bin/deepspeed-ext", *plan], **outside)
     check = "import deepspeed; print(deepspeed.initialize.__module__)"
     assert "deepspeed_ext.entry" in run(
         [site / "bin/deepspeed-ext", "run", "--", sys.executable, "-c", check], **outside

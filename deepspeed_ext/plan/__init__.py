@@ -1,0 +1,1 @@
+"""`deepspeed-ext plan`: trains the real engine for two updates on a hollow device, and counts the bytes."""

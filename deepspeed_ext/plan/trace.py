@@ -1,0 +1,128 @@
+"""Trains one job on the hollow device, in a process of its own."""
+
+import contextlib
+import functools
+import gc
+import multiprocessing
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..entry import initialize
+from ..errors import DeepSpeedExtError
+from ..training.memory import held_blocks
+from . import device, operators
+from .job import Job, Loss
+from .ledger import LEDGER
+
+_jobs: list[Job] = []  # a forked process finds its job here, since the user's function need not pickle
+
+
+@dataclass(frozen=True)
+class Plan:
+    bytes: dict[str, dict[str, int]]
+    parameters: int
+    trainable: int
+    guess: str | None  # where the forward pass has depended on values
+    untraced: str | None = None  # why there are no activations
+
+    @property
+    def peak(self) -> int:
+        return self.bytes["device"]["peak"]
+
+
+class _Untraceable(DeepSpeedExtError):
+    """A forward or backward pass has failed."""
+
+
+def trace(job: Job) -> Plan:
+    _jobs[:] = [job]
+    try:
+        return _in_a_process(None)
+    except _Untraceable as error:
+        return _in_a_process(str(error))
+
+
+def _in_a_process(untraced: str | None) -> Plan:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        try:
+            return process.submit(_trace, untraced).result()
+        except BrokenProcessPool:
+            raise _Untraceable("the plan's process crashed, as in a kernel that uses a tensor's address") from None
+
+
+def _trace(untraced: str | None) -> Plan:
+    gc.freeze()
+    device.join_ranks((job := _jobs[0]).gpus)
+    with operators.HollowHost():
+        with _explained("The model could not be built"):
+            model, config, loss_of = job.build(device.DEVICE)
+        sizes = [(param.numel(), param.requires_grad) for param in model.parameters()]
+        if untraced:
+            model, loss_of = _WeightsOnly(model), lambda engine: engine()
+        with _explained("DeepSpeed refuses this model and config"):
+            trained = [param for param in model.parameters() if param.requires_grad]
+            engine = initialize(model=model, model_parameters=trained, config=config)[0]
+        _update(engine, loss_of)  # which makes the optimizer's state, and shows stage 3 what to prefetch
+    gc.collect()
+    LEDGER.forget_history()
+    _update(engine, loss_of)
+    counts = sum(numel for numel, _ in sizes), sum(numel for numel, trains in sizes if trains)
+    return Plan(LEDGER.peaks(), *counts, next(iter(operators.guesses), None), untraced)
+
+
+def _update(engine: Any, loss_of: Loss) -> None:
+    """From its second micro-batch on, a window holds no more."""
+    for is_last in [False, True] if engine.gradient_accumulation_steps() > 1 else [True]:
+        engine.set_gradient_accumulation_boundary(is_last)
+        LEDGER.kind = "activations"
+        with _explained("", _Untraceable):
+            engine.backward(loss_of(engine))
+        LEDGER.kind = "buffers"
+        _label(engine)
+        with _explained("The update could not be traced"), operators.HollowHost():
+            engine.step()
+    if engine.skipped_steps:
+        raise DeepSpeedExtError("The update could not be traced: the engine skipped it.")
+    _label(engine)
+
+
+def _label(engine: Any) -> None:
+    if (training := engine._training) is None:
+        raise DeepSpeedExtError(f"{engine._stock_feature} runs on DeepSpeed's own path, which cannot be planned.")
+    for address, block in held_blocks(training.stage, training.window).items():
+        if found := LEDGER.live.get(address):
+            found.kind = block.kind
+
+
+@contextlib.contextmanager
+def _explained(what: str, kind: type[DeepSpeedExtError] = DeepSpeedExtError) -> Any:
+    try:
+        yield
+    except Exception as error:
+        where = operators.models_line(traceback.extract_tb(error.__traceback__)[1:])
+        cause = str(error) if isinstance(error, DeepSpeedExtError) else f"{type(error).__name__}: {error}"
+        raise kind(f"{what}{': ' * bool(what)}{cause.strip():.400}{f' (at {where})' * bool(where)}") from error
+
+
+class _WeightsOnly(nn.Module):
+    """For a model that cannot be traced: uses each module's weights in turn, and nothing else."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        for module in model.modules():
+            module.forward = functools.partial(self._sum, module)  # type: ignore[method-assign]
+
+    def forward(self) -> torch.Tensor:
+        return self.model()
+
+    @staticmethod
+    def _sum(module: nn.Module) -> Any:
+        own = (param.sum() for param in module.parameters(recurse=False) if param.is_floating_point())
+        return sum(own) + sum(child() for child in module.children())
