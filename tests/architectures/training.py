@@ -15,7 +15,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 import deepspeed_ext
 
-RANKS, STEPS, RATE, TOLERANCE = 2, 2, 0.05, 2e-3
+RANKS, STEPS, RATE, TOLERANCE = 2, 2, 0.05, 0.02
 CONFIG = {
     "train_micro_batch_size_per_gpu": batches.ROWS,
     "gradient_clipping": 1.0,
@@ -118,11 +118,11 @@ def train_on_rank(model, data, rank):
 
 
 def assert_trained_to(actual, start, end):
-    """The updates are compared, since a share of a weight can exceed its whole update."""
+    """Compares the updates, with a floor for those that are all rounding noise. Batch norm amplifies that to 1%."""
     updates = {
         key: (end[key].double() - start[key].double()).abs().nan_to_num().max() for key in end if end[key].numel()
     }
-    floor = 0.05 * min(max(updates.values()), RATE)
+    floor = 0.005 * min(max(updates.values()), RATE)
     for key, update in updates.items():
         tolerance = float(TOLERANCE * max(update, floor))
         torch.testing.assert_close(actual[key], end[key], rtol=1e-6, atol=tolerance, msg=lambda m, k=key: f"{k}: {m}")
