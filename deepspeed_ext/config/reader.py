@@ -52,9 +52,10 @@ def read_config(source: Any, uses_own_optimizer: bool, uses_own_scheduler: bool)
     """Reads and checks a dict or a file for `initialize`."""
     config, autos = load_config(source)
     _check_keys(config)
-    _check_autos(autos, uses_own_optimizer, uses_own_scheduler)
+    trains = uses_own_optimizer or "optimizer" in config
+    _check_autos(autos, uses_own_optimizer, uses_own_scheduler, trains)
     _check_types(config)
-    if config.get("gradient_clipping", 0) is None and (uses_own_optimizer or "optimizer" in config):
+    if config.get("gradient_clipping", 0) is None and trains:
         raise ConfigError('Config key "gradient_clipping" is null, which fails at the first step. 0 turns it off.')
     return config
 
@@ -150,13 +151,13 @@ def _check_keys(config: dict[str, Any]) -> None:
             warn(f'the config key "{key}" is unknown, and DeepSpeed ignores it.{near}')
 
 
-def _check_autos(autos: list[str], uses_own_optimizer: bool, uses_own_scheduler: bool) -> None:
+def _check_autos(autos: list[str], uses_own_optimizer: bool, uses_own_scheduler: bool, trains: bool) -> None:
     autos = [path for path in autos if path.partition(".")[0] in KNOWN_KEYS]
     needed = (*_NUMBERS, *["optimizer."] * (not uses_own_optimizer), *["scheduler."] * (not uses_own_scheduler))
     explanation = 'is "auto", which only accelerate and Trainer fill in'
     if fatal := [f'"{path}"' for path in autos if path.startswith(needed)]:
         raise ConfigError(f"Config key {listing(fatal)} {explanation}. Give it a value.")
-    if autos:
+    if autos and trains:  # TRL builds its reference model's engine before Trainer has filled in the sizes
         keys = listing([f'"{path}"' for path in autos])
         announce(f"config key {keys} {explanation}, so DeepSpeed gets no value for it.")
 

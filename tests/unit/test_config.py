@@ -68,6 +68,7 @@ def test_what_deepspeed_accepts_still_starts_with_a_warning(change, message):
 def test_unused_autos_get_one_line_on_one_rank(caplog):
     autos = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}
     assert train(start(CLEAN | autos), 1).global_steps == 1
+    start({"train_batch_size": 4, "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}})  # a reference model
     lines = [line for line in caplog.messages if '"auto"' in line]
     assert len(lines) == (rank() == 0) and all("bf16.enabled" in line and "bucket_size" in line for line in lines)
 
