@@ -1,6 +1,5 @@
 """The Python half of a torch device: `torch.sim`, the backend of collectives, autocast, and raw pointers."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -12,81 +11,25 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_map_only
+
+from deepspeed_ext.plan.accelerator import act_as_cuda, device_module
 
 from .device import BACKEND, DEVICE, declare_access
 
 BARRIER_WARNING = "barrier.*using the device"  # asks which device is meant, and there is one
-_AUTOCAST_DOWN = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d scaled_dot_product_attention".split()
-_AUTOCAST_UP = "layer_norm group_norm nll_loss mse_loss exp log rsqrt pow.Tensor_Scalar".split()
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 
 def register(native: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend(DEVICE)
-    torch._register_device_module(DEVICE, _device_module())
+    torch._register_device_module(DEVICE, module := device_module())
+    module._initialized, module._is_in_bad_fork = True, lambda: False
     native.adopt_operators("aten")
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([aten, everything])
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # `param.data = ...` may cross devices, as with CUDA
-        aten.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
-    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for name in _AUTOCAST_DOWN + _AUTOCAST_UP:
-        aten.impl(name, _autocast(name), "AutocastPrivateUse1")
+    act_as_cuda(DEVICE, aten, everything)
     _register_collectives(native)
     _watch_raw_pointers()
-
-
-def stream_context(stream: torch.Stream | None) -> Any:
-    return contextlib.nullcontext() if stream is None else stream
-
-
-def default_stream(device: object = None) -> torch.Stream:
-    return torch.Stream(stream_id=0, device_index=0, device_type=torch.accelerator.current_stream().device_type)
-
-
-def _device_module() -> ModuleType:
-    module = ModuleType(f"torch.{DEVICE}")
-    vars(module).update(
-        Stream=torch.Stream,
-        Event=torch.Event,
-        stream=stream_context,
-        default_stream=default_stream,
-        current_stream=torch.accelerator.current_stream,
-        set_stream=torch.accelerator.set_stream,
-        synchronize=torch.accelerator.synchronize,
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        _initialized=True,
-        _is_in_bad_fork=lambda: False,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        set_device=lambda device: None,
-        device=lambda device: contextlib.nullcontext(),
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        # The device draws from the CPU's generator.
-        manual_seed_all=lambda seed: None,
-        get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-    )
-    return module
-
-
-def _autocast(name: str) -> Callable[..., Any]:
-    packet, _, overload = name.partition(".")
-    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        dtype = torch.get_autocast_dtype(DEVICE) if name in _AUTOCAST_DOWN else torch.float32
-
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and not tensor.is_cpu
-            return tensor.to(dtype) if eligible else tensor
-
-        with torch.autocast(DEVICE, enabled=False):
-            return operator(*tree_map_only(torch.Tensor, cast, args), **kwargs)
-
-    return kernel
 
 
 def _register_collectives(native: ModuleType) -> None:
