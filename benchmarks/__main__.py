@@ -40,15 +40,18 @@ NAMES = [
     "checkpoints",
     "timeline",
     "bad_data",
+    "verdict",
     "latency",
 ]
-DEFAULT_NAMES = NAMES[:-2]  # of the others, one downloads a model and one needs root
+DEFAULT_NAMES = NAMES[:-3]  # of the others, two download models and one needs root
 
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
     module = ["-m", f"benchmarks.{name}", out]
     if name in ("kernels", "host_time", "checkpoints", "timeline", "bad_data", "latency"):
         return [partial(run_program, module)]
+    if name == "verdict":
+        return [partial(run_ranks, module, [{}])]
     if name == "scaling":
         return [partial(run_program, [*module, str(size)]) for size in (8, 64, 512)]
     if name == "update":
@@ -93,7 +96,7 @@ def run(name: str, ranks: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last two by default"
+        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last three by default"
     )
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, or 2 on the CPU")

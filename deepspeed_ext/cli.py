@@ -13,11 +13,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Tools of deepspeed_ext.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    report = commands.add_parser(
-        "report", help="name the gradients and the samples that stand out, and where NaN began"
-    )
+    report = commands.add_parser("report", help="name the likely causes of trouble in a run")
     report.add_argument("file", help="a file that the monitor wrote, such as grads.jsonl")
-    report.add_argument("--plot", metavar="OUT.png", help="also draw a heat map, the run's figures and its samples")
+    report.add_argument("--plot", metavar="OUT.png", help="also draw the gradients, the updates and the run's figures")
     report.add_argument(
         "--tokenizer", metavar="NAME", help="a Hugging Face tokenizer's name or folder, to quote samples"
     )

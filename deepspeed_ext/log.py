@@ -62,6 +62,8 @@ def listing(items: Sequence[object], most: int = 8) -> str:
 
 
 def size(count: float) -> str:
+    if 0 < count < 10_000:
+        return f"{count:.0f} bytes"
     return f"{count / 2**30:.2f} GiB" if count >= 1000 * 2**20 else f"{count / 2**20:.3g} MiB"
 
 
