@@ -1,4 +1,4 @@
-"""A save beside DeepSpeed's, and a load on other ranks beside its conversion and load.
+"""A save and a load beside DeepSpeed's, and a load on other ranks beside its conversion and load.
 
 It starts its own ranks: two save, and then one loads. It writes to the temporary folder, which TMPDIR chooses.
 """
@@ -11,13 +11,15 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
 import torch.distributed as dist
 
 import deepspeed_ext
-from deepspeed_ext.checkpoint.folder import sync
+from deepspeed_ext.checkpoint.file_system import sync
+from deepspeed_ext.checkpoint.saved import Saved
 from deepspeed_ext.verify.launcher import run_ranks
 from deepspeed_ext.verify.model import Size, Transformer
 
@@ -50,7 +52,17 @@ def saving(size: Size, folder: Path) -> dict[str, dict[str, float]]:
         dist.barrier()
 
     saves = {"stock save, synced": stock_and_sync, "our save": lambda: ours.save_checkpoint(folder / "ours", "last")}
-    rows = interleaved(saves, rounds=8, warmup=1)
+
+    def load_unchecked() -> None:
+        with mock.patch.object(Saved, "check_for_damage", return_value=None):
+            ours.load_checkpoint(folder / "stock")
+
+    loads = {
+        "stock load, same ranks": lambda: stock.load_checkpoint(folder / "stock"),
+        "our load, same ranks": lambda: ours.load_checkpoint(folder / "stock"),
+        "our load, same ranks, unchecked": load_unchecked,
+    }
+    rows = interleaved(saves, rounds=8, warmup=1) | interleaved(loads, rounds=5, warmup=1)
     rows["our save"]["parameters"] = sum(param.ds_numel for param in ours.parameters())
     return rows
 

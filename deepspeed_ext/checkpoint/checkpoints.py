@@ -12,7 +12,9 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..comm.group import CommGroup
 from ..log import announce
 from ..optim.masters import Masters
-from .load import UNCHANGED, Load, find_folder
+from .file_system import refresh
+from .folder import LATEST, read_latest
+from .load import UNCHANGED, Load
 from .ranks import Ranks
 from .save import Save
 from .survey import Options
@@ -72,20 +74,17 @@ class Checkpoints:
         if engine.load_universal_checkpoint() or not _writes_torch_files(engine):
             return DeepSpeedEngine.load_checkpoint(engine, load_dir, tag, *options)
         # A kill may have left one disk's `latest` behind another's. Either names a whole checkpoint.
-        latest = Path(load_dir, "latest")
-        tags = ranks.together(lambda: _read_tag(latest) if tag is None else None, UNCHANGED)
+        load_dir = Path(load_dir)
+        refresh(load_dir.parent, load_dir)
+        tags = ranks.together(lambda: read_latest(load_dir) if tag is None else None, UNCHANGED)
         if tag is None and (tag := next((each for each in tags if each is not None), None)) is None:
-            announce(f"there is no {latest}, so nothing is loaded. To load a checkpoint from there, give its tag.")
+            announce(f"there is no {load_dir / LATEST}, so nothing is loaded. To load from there, give a tag.")
             return None, None
-        result = Load(engine, self._masters, ranks, options).run(find_folder(ranks, Path(load_dir), str(tag)))
+        result = Load(engine, self._masters, ranks, options).run(load_dir, str(tag))
         for param in engine.module.parameters():
             if getattr(param, "ds_secondary_tensor", None) is not None:  # hpZ's copy of the old weights
                 param.ds_secondary_tensor = None
         return result
-
-
-def _read_tag(latest: Path) -> str | None:
-    return latest.read_text().strip() if latest.is_file() else None
 
 
 def _writes_torch_files(engine: DeepSpeedEngine) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +17,7 @@ class File(pydantic.BaseModel):
     rank: int  # that wrote it
     size: int
     checksum: int
+    whole_checksum: int | None = None  # of a file that has none inside
 
     @classmethod
     def of(cls, path: Path, rank: int) -> "File":
@@ -25,6 +25,9 @@ class File(pydantic.BaseModel):
             size, head = os.fstat(file.fileno()).st_size, file.read(_SAMPLED)
             file.seek(max(size - _SAMPLED, len(head)))
             return cls(rank=rank, size=size, checksum=zlib.crc32(head + file.read()))
+
+    def has_ends_of(self, other: "File") -> bool:
+        return (self.size, self.checksum) == (other.size, other.checksum)
 
 
 class Manifest(pydantic.BaseModel):
@@ -38,7 +41,7 @@ class Manifest(pydantic.BaseModel):
         files: dict[str, File] = {}
         for name, fields in written:
             file = File(**fields)
-            if name not in files or ((folder / name).exists() and File.of(folder / name, file.rank) == file):
+            if name not in files or ((folder / name).exists() and File.of(folder / name, 0).has_ends_of(file)):
                 files[name] = file
         return cls(save=save, files=files)
 
@@ -52,13 +55,9 @@ class Manifest(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             cause = error.errors()[0]["msg"]
             raise ArgumentError(f"{folder / NAME} is damaged, or from a later release ({cause}).") from None
-        present = [name for name in manifest.files if name.endswith("_states.pt") and (folder / name).exists()]
-        return None if present and all(manifest._problem(folder, name) for name in present) else manifest
-
-    def check(self, folder: Path, is_wanted: Callable[[str, File], bool]) -> None:
-        for name, file in self.files.items():
-            if is_wanted(name, file):
-                self.check_file(folder, name)
+        present = (name for name in manifest.files if name.endswith("_states.pt") and (folder / name).exists())
+        problems = (manifest._problem(folder, name) for name in present)
+        return None if next(problems, "") and all(problems) else manifest
 
     def check_file(self, folder: Path, name: str) -> None:
         if problem := self._problem(folder, name):
@@ -68,7 +67,9 @@ class Manifest(pydantic.BaseModel):
         if not (folder / name).exists():
             return "is missing"
         expected = self.files.get(name)
-        found = File.of(folder / name, expected.rank if expected else 0)
+        found = File.of(folder / name, 0)
         if expected and found.size < expected.size:
             return f"is cut short: it has {found.size} of {expected.size} bytes"
-        return "" if found == expected else f"is from another save. If you changed it on purpose, delete {NAME}"
+        if expected and found.has_ends_of(expected):
+            return ""
+        return f"is from another save, or damaged. If you changed it on purpose, delete {NAME}"

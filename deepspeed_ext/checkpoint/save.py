@@ -1,4 +1,4 @@
-"""One save: DeepSpeed writes its files into a hidden folder, which then takes its place. See Note [Publishing]."""
+"""One save: DeepSpeed writes its files, and the ranks then put them in place together. See Note [Publishing]."""
 
 import contextlib
 import secrets
@@ -15,7 +15,9 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..errors import DeepSpeedExtError
 from ..patching import replaced
 from ..zero3 import disk
-from .folder import Staging, sync
+from . import checksums
+from .file_system import flushing, sync
+from .folder import Staging
 from .manifest import File
 from .ranks import Ranks
 from .saved import offloaded_folder
@@ -28,9 +30,9 @@ class Save:
     """Owns the list of the files that this rank has written. With an asynchronous writer it outlives the call."""
 
     def __init__(self, ranks: Ranks, save_dir: Path, tag: str, save_latest: bool) -> None:
-        self._ranks, self._rank, self._save_latest = ranks, torch.distributed.get_rank(), save_latest
-        self._name = ranks.collect(f"{time.time_ns():016x}{secrets.token_hex(4)}")[0]
-        self._staging = Staging(save_dir, tag, self._name)
+        self._ranks, self._rank = ranks, torch.distributed.get_rank()
+        name = ranks.collect(f"{time.time_ns():016x}{secrets.token_hex(4)}")[0]
+        self._staging = Staging(save_dir, tag, name, self._rank, save_latest)
         self._paths: list[Path] = []
 
     def write(self, engine: DeepSpeedEngine, client_state: dict[str, Any], exclude_frozen_parameters: bool) -> None:
@@ -39,31 +41,47 @@ class Save:
 
         def note_and_write(state_dict: Any, path: str) -> None:
             self._paths.append(Path(path))
-            write_file(state_dict, path)
+            # A bucket would upload the file at each flush.
+            with flushing(Path(path)) if staging.can_rename else contextlib.nullcontext():
+                write_file(state_dict, path)
 
         def write_all() -> None:
             # The gather in the epilogue would hang if one rank has raised, and so would the barriers.
             with (
                 replaced(engine, _optimizer_has_ckpt_event_epilogue=lambda: False),
+                replaced(engine, _checkpoint_tag_validation=lambda tag: None),
                 replaced(writer, save=note_and_write),
                 replaced(comm, barrier=lambda *args, **kwargs: None),
             ):
-                place = str(staging.work), staging.folder.name
+                place = str(staging.work), str(staging.folder)  # it joins the two, and puts its scripts into the first
                 DeepSpeedEngine.save_checkpoint(engine, *place, client_state, False, exclude_frozen_parameters)
             self._paths += offloaded_folder(staging.folder, storage_rank(engine)).rglob("*.swp")
             if not exclude_frozen_parameters:
                 self._write_frozen(engine.module, offloaded_folder(staging.folder, storage_rank(engine), "frozen_"))
 
-        self._step(staging.begin)
+        answers = self._step(staging.begin)
+        self._step(lambda: staging.make_room(answers))
         self._step(write_all)
 
-    def finish(self, await_writer: Callable[[], object] = lambda: None) -> None:
-        with replaced(comm, barrier=lambda *args, **kwargs: None):
-            self._step(await_writer)
-        written = self._step(self._sync_files)
-        self._step(lambda: self._staging.seal(self._name, [item for own in written for item in own.items()]))
-        self._ranks.together(self._staging.publish, _WRITTEN)
-        self._ranks.together(lambda: self._staging.finish(self._save_latest), _WRITTEN)
+    def finish(self, await_writer: Callable[[], object] | None = None) -> None:
+        staging = self._staging
+        if await_writer:
+            with replaced(comm, barrier=lambda *args, **kwargs: None):
+                self._step(await_writer)
+        written = [item for own in self._step(self._sync_files) for item in own.items()]
+        names = [str(path.relative_to(staging.folder)) for path in self._paths]
+        self._step(lambda: staging.seal(written))
+        try:
+            if any(self._late_step(staging.publish)):
+                self._late_step(lambda: staging.copy(names))
+            self._late_step(lambda: staging.commit(written))
+            self._late_step(lambda: staging.delete_old(names))
+            self._late_step(staging.finish)
+        finally:
+            staging.release()
+
+    def _late_step(self, work: Callable[[], Any]) -> list[Any]:
+        return self._ranks.together(lambda: self._naming_the_file(work), _WRITTEN)
 
     def _step(self, work: Callable[[], Any]) -> list[Any]:
         try:
@@ -78,6 +96,8 @@ class Save:
         """Runs `work`. torch reports a full disk as an "unexpected pos", and names no file."""
         try:
             return work()
+        except DeepSpeedExtError:
+            raise
         except (OSError, RuntimeError) as error:
             place = getattr(error, "filename", None) or (self._paths or [self._staging.work])[-1]
             is_full = self._staging.work.exists() and shutil.disk_usage(self._staging.work).free < 1 << 20
@@ -93,9 +113,13 @@ class Save:
                 torch.save(disk.partition_of(param), self._paths[-1])
 
     def _sync_files(self) -> dict[str, Any]:
-        folder = self._staging.folder
+        files = {}
+        for path in self._paths:
+            file = File.of(path, self._rank)
+            file.whole_checksum = None if checksums.has_own_checksums(path) else checksums.of_whole(path)
+            files[str(path.relative_to(self._staging.folder))] = file.model_dump()
         sync(*self._paths, *{path.parent for path in self._paths})
-        return {str(path.relative_to(folder)): File.of(path, self._rank).model_dump() for path in self._paths}
+        return files
 
 
 def storage_rank(engine: DeepSpeedEngine) -> int:

@@ -3,7 +3,11 @@
 Files are mapped into memory as they are first needed, so a rank reads only the elements that it copies.
 """
 
+import contextlib
+import copy
 import functools
+import itertools
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -16,6 +20,7 @@ from deepspeed.runtime.swap_tensor import optimizer_utils
 from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
 from ..errors import ArgumentError, UnsupportedError
+from . import checksums
 from .manifest import Manifest
 
 ALIGNMENT = "param_alignment_paddings"
@@ -43,6 +48,14 @@ def offloaded_folder(folder: Path, rank: int, prefix: str = "") -> Path:
     return folder / "offloaded_tensors" / f"{prefix}rank{rank:02}"
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ArgumentError(f"{path} is cut short or damaged ({type(error).__name__}: {error}).") from error
+
+
 class Saved:
     """Owns the mapped files of one checkpoint, for one part of a model-parallel model."""
 
@@ -51,6 +64,8 @@ class Saved:
         self.folder, self.manifest = folder, Manifest.read(folder)
         self._own_ranks, self._part = (rank, storage_rank), own_model_file[own_model_file.index("mp_rank_") :][:-16]
         self._files: dict[str, Any] = {}
+        self._mapped: set[str] = set()
+        self.used: dict[str, os.stat_result] = {}  # each file that the load depends on, as it was first seen
         names = self.manifest.files if self.manifest else [path.name for path in folder.glob("*_model_states.pt")]
         found = sorted(filter(_MODEL_FILE.fullmatch, names), key=lambda name: name != own_model_file)
         self.model = self.read(found[0] if found else own_model_file)
@@ -63,12 +78,57 @@ class Saved:
 
     def read(self, name: str) -> Any:
         if name not in self._files:
-            path = self._checked(name)
-            try:
-                self._files[name] = torch.load(path, "cpu", weights_only=False, mmap=zipfile.is_zipfile(path))
-            except Exception as error:
-                raise ArgumentError(f"{path} is cut short or damaged ({type(error).__name__}: {error}).") from error
+            path = self.require(name)
+            with _reading(path):
+                if zipfile.is_zipfile(path):
+                    checksums.check_records(path, with_tensors=False)  # a damaged pickle could do anything
+                    self._mapped.add(name)
+                self._files[name] = torch.load(path, "cpu", weights_only=False, mmap=name in self._mapped)
         return self._files[name]
+
+    def copy_of(self, name: str, with_weights: bool) -> Any:
+        """A file's contents to keep. If it has been read before, they are the same, whatever has its name by now.
+
+        Unless `with_weights`, those stay mapped, for a load that only copies from them.
+        """
+        contents = self.read(name)
+        if name not in self._mapped:
+            return self._files.pop(name)
+        if with_weights or name.startswith(("layer_", "expert_", "expp_")):
+            return copy.deepcopy(contents)
+        optimizer = contents.get(keys.OPTIMIZER_STATE_DICT) if name.endswith("optim_states.pt") else {}
+        masters = (optimizer.get(key) or () for key in (keys.FP32_FLAT_GROUPS, keys.SINGLE_PARTITION_OF_FP32_GROUPS))
+        weights = itertools.chain(*masters, (contents.get("module") or {}).values())
+        return copy.deepcopy(contents, {id(weight): weight for weight in weights if torch.is_tensor(weight)})
+
+    def require(self, name: str) -> Path:
+        if name not in self.used:
+            if self.manifest:
+                self.manifest.check_file(self.folder, name)
+            elif not (self.folder / name).exists():
+                raise ArgumentError(f"{self.folder / name} is missing.")
+            self.used[name] = (self.folder / name).stat()
+        return self.folder / name
+
+    def check_for_damage(self, name: str) -> None:
+        """Reads all of the file."""
+        path = self.folder / name
+        if self.manifest and (expected := self.manifest.files[name].whole_checksum) is not None:
+            if checksums.of_whole(path) != expected:
+                raise ArgumentError(f"{path} is damaged: it does not have the checksum that it was saved with.")
+        elif path.suffix == ".pt":
+            with _reading(path):
+                if zipfile.is_zipfile(path):
+                    checksums.check_records(path, with_tensors=True)
+                elif name not in self._files:
+                    torch.load(path, "cpu", weights_only=False)
+
+    def has_changed(self) -> bool:
+        try:
+            now = [(before, (self.folder / name).stat()) for name, before in self.used.items()]
+        except OSError:
+            return True
+        return any((old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns) for old, new in now)
 
     def model_file(self, rank: int, part: str | None = None) -> str:
         return f"zero_pp_rank_{rank}_" * self.is_partitioned + f"{part or self._part}_model_states.pt"
@@ -139,6 +199,13 @@ class Saved:
         step = {"step": state[keys.BASE_OPTIMIZER_STATE_STEP]} if keys.BASE_OPTIMIZER_STATE_STEP in state else {}
         return {"state": dict(enumerate(inner)), "param_groups": [{"params": [n], **step} for n in range(len(inner))]}
 
+    def optimizer_steps(self) -> int | None:
+        """How often the optimizer in this rank's file had stepped, if it counts that."""
+        inner = self.inner_state_dict(self.rank)
+        states = [each for each in (*inner["state"].values(), *inner["param_groups"]) if isinstance(each, dict)]
+        steps = [torch.as_tensor(state["step"]) for state in states if state.get("step") is not None]
+        return max((int(step) for step in steps if step.numel() == 1), default=None)
+
     def state(self, rank: int, flat: int) -> dict[str, Any]:
         state = self.inner_state_dict(rank)["state"].get(flat, {})
         return {key: self._with_swap_file(value, rank, flat) for key, value in state.items()}
@@ -163,7 +230,7 @@ class Saved:
         # A smaller one's file is another run's. A larger one may have its size and be a view of a reused buffer.
         if value.numel() == numel and (numel * value.itemsize < smallest or not self._has(name)):
             return value.detach()
-        if (path := self._checked(name)).stat().st_size < numel * value.itemsize:
+        if (path := self.require(name)).stat().st_size < numel * value.itemsize:
             raise ArgumentError(f"{path} is cut short.")
         return torch.from_file(str(path), shared=False, size=numel, dtype=value.dtype)
 
@@ -182,13 +249,6 @@ class Saved:
 
     def _has(self, name: str) -> bool:
         return name in self.manifest.files if self.manifest else (self.folder / name).exists()
-
-    def _checked(self, name: str) -> Path:
-        if self.manifest:
-            self.manifest.check_file(self.folder, name)
-        elif not (self.folder / name).exists():
-            raise ArgumentError(f"{self.folder / name} is missing.")
-        return self.folder / name
 
 
 def cut(start: int, stop: int, size: int) -> Iterator[tuple[int, int, slice]]:

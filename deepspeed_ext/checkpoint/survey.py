@@ -13,6 +13,7 @@ from ..errors import ArgumentError, UnsupportedError
 from ..optim import checkpoint as whole_format
 from ..zero3 import disk
 from .fit import check_ties
+from .folder import OWN_FILE
 from .reshard import WITHOUT_STATE
 from .save import storage_rank
 from .saved import ALIGNMENT, Saved
@@ -41,12 +42,7 @@ class Survey:
         rank = torch.distributed.get_rank(engine.seq_data_parallel_group)
         own_file = Path(engine._get_ckpt_name("", "")).name
         saved = self.saved = Saved(place, own_file, rank, storage_rank(engine))
-        if saved.manifest:  # the files of a pipeline's layers and of experts, which DeepSpeed reads later
-            size, own = torch.distributed.get_world_size(), engine.global_rank
-            saved.manifest.check(place, lambda name, file: file.rank % size == own and self._is_read_later(name))
-        elif engine.pipeline_parallelism or engine.has_moe_layers:
-            for name in filter(self._is_read_later, (path.name for path in place.glob("*_states.pt"))):
-                saved.read(name)
+        self._require_files_read_later()
         self.uses_zero_files = saved.is_partitioned or (saved.has_zero_files and self._wants_masters)
         if saved.parts != engine.mp_world_size:
             if self.uses_zero_files or self._stage == 3:
@@ -66,8 +62,24 @@ class Survey:
             raise ArgumentError("the checkpoint has no scheduler's state. Pass load_lr_scheduler_states=False")
         self.is_as_saved = self._is_as_saved()
 
-    def _is_read_later(self, name: str) -> bool:
-        return name.startswith("layer_") or (name.startswith("expp_") and self.with_state)
+    def _require_files_read_later(self) -> None:
+        """Those of a pipeline's layers, of experts and of another model parallelism, which only DeepSpeed opens."""
+        saved, engine, size = self.saved, self._engine, torch.distributed.get_world_size()
+        if saved.manifest:
+            names = [name for name, file in saved.manifest.files.items() if file.rank % size == engine.global_rank]
+        else:
+            names = [path.name for path in saved.folder.glob("*_states.pt") if OWN_FILE.fullmatch(path.name)]
+        kinds = {"layer_": True, "expert_": True, "expp_": self.with_state}
+        kinds["mp_rank_"] = saved.parts != engine.mp_world_size
+        for name in names:
+            if any(name.startswith(kind) and is_read for kind, is_read in kinds.items()):
+                saved.require(name)
+
+    def steps(self) -> tuple[int, int | None]:
+        """The engine's and the optimizer's. Without a manifest, only they can tell that files are of several saves."""
+        saved = self.saved
+        is_flat = self.with_state and self._stage > 0 and whole_format.KEY not in saved.optimizer(saved.rank)
+        return saved.model["global_steps"], saved.optimizer_steps() if is_flat and not saved.manifest else None
 
     def _check_state(self) -> None:
         saved = self.saved

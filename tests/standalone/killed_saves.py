@@ -1,4 +1,4 @@
-"""killed_saves.py kill|full|async FOLDER ...: saves that are cut short. The ranks are forks, which start quickly."""
+"""killed_saves.py kill|full|nodes|async FOLDER ...: saves that are cut short. The ranks are forks, for speed."""
 
 import datetime
 import importlib
@@ -17,10 +17,10 @@ import torch
 from launching import free_port
 
 import deepspeed_ext
-from deepspeed_ext.checkpoint import folder
+from deepspeed_ext.checkpoint import file_system
 from deepspeed_ext.entry import initialize
 
-CHANGES_THE_DISK = ("os.rename", "os.remove", "os.utime", "shutil.rmtree")
+CHANGES_THE_DISK = ("os.rename", "os.remove", "os.utime", "os.link", "shutil.copyfile", "shutil.rmtree")
 
 
 def start(**checkpoint):
@@ -93,13 +93,15 @@ def die_at(moment):
 def kill(root, victim, disks):
     """Each round first checks what the last has left, and saves over it."""
     if disks == "nfs":
-        folder._exchange = lambda *paths: False
+        file_system.exchange = lambda *paths: False
 
     def disk_of(rank):
         return root / (f"node{rank}" if disks == "local" else "shared")
 
     def round_(rank):
         if moment:
+            if disks == "bucket":  # for DeepSpeed's own tools too
+                assert len(list((disk_of(rank) / (disk_of(rank) / "latest").read_text()).glob("*.pt"))) == 4
             print(f"resumed at step {assert_resumes(disk_of(rank), (1, 2))}", flush=True)
         engine = train(start(), 1)
         engine.save_checkpoint(disk_of(rank), "last")
@@ -142,6 +144,21 @@ def full(root):
     assert on_ranks(work) == [0, 0]
 
 
+def two_nodes(root):
+    """Each rank has its own mount of one folder, which remembers names and their absence, as NFS does."""
+
+    def work(rank):
+        disk, engine = root / f"node{rank}" / "run", start()
+        assert engine.load_checkpoint(disk) == (None, None)
+        for step in (1, 2):
+            train(engine, 1).save_checkpoint(disk, "last")
+            assert (disk / "latest").exists()
+            (disk / "last" / f"sampler{rank}.json").write_text("mine")
+            assert_resumes(disk, [step])
+
+    assert on_ranks(work) == [0, 0]
+
+
 def asynchronous(root):
     def work(rank):
         engine = train(start(writer={"type": "python", "decoupled": True}), 1)
@@ -158,4 +175,6 @@ def asynchronous(root):
 if __name__ == "__main__":
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # it serves inference only
     torch.optim.AdamW([torch.zeros(1)])  # which imports much that the forks then need not
-    {"kill": kill, "full": full, "async": asynchronous}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    {"kill": kill, "full": full, "nodes": two_nodes, "async": asynchronous}[sys.argv[1]](
+        Path(sys.argv[2]), *sys.argv[3:]
+    )

@@ -5,16 +5,27 @@ import re
 import resource
 import shutil
 import signal
+import zipfile
 
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-from harness import DEVICE, Net, Setup, assert_identical, master_weights, other_start, rank, train, weights
+from harness import (
+    DEVICE,
+    Net,
+    Setup,
+    assert_identical,
+    from_all_ranks,
+    master_weights,
+    other_start,
+    rank,
+    train,
+    weights,
+)
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
-from deepspeed_ext.checkpoint import folder
+from deepspeed_ext.checkpoint import checksums
 from deepspeed_ext.errors import ArgumentError, RankMismatchError
 
 pytestmark = pytest.mark.ranks(2)
@@ -54,6 +65,82 @@ def test_each_file_missing_cut_short_or_from_another_save(stage, stock, shared_p
     setup.twin(other_start).train(2).assert_weights(train(engine, 1, start=1))
     engine.load_checkpoint(shared_path)
     assert_identical(weights(engine), weights(saver))
+
+
+def large():
+    """Its files are longer than the two ends that the manifest compares."""
+    model = Net()
+    model.unused = nn.Linear(300, 300)
+    model.register_buffer("table", torch.randn(300, 300))
+    return model
+
+
+def assert_refuses_damage(engine, path, **options):
+    whole = path.read_bytes()
+    middle = next(at for at in range(len(whole) // 2, len(whole)) if any(whole[at : at + 8]))
+    faults = [(middle, bytes([whole[middle] ^ 1])), (middle, bytes(4096)), (200, b"?"), (0, None)]
+    for at, wrong in faults:
+        with on_first_rank() as acts:
+            if acts:
+                path.write_bytes(whole[:at] + wrong + whole[at + len(wrong) :] if wrong else whole)
+        if wrong:
+            with pytest.raises(ArgumentError, match=f"{path.name} is .*damaged.*Nothing was loaded"):
+                engine.load_checkpoint(path.parents[1], **options)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "stock"), [(0, 0, False), (0, 0, True), (2, 2, True), (3, 3, False), (3, 2, True)]
+)
+def test_damage_anywhere_is_found_before_anything_is_loaded(saved, loaded, stock, shared_path):
+    train(Setup(saved).engine(large, stock=stock), 2).save_checkpoint(shared_path, "last")
+    engine = Setup(loaded).engine(large)
+    before = master_weights(engine)
+    for path in sorted((shared_path / "last").glob("*.pt")):
+        assert_refuses_damage(engine, path)
+    assert_identical(master_weights(engine), before)
+    assert engine.global_steps == 0 and engine.load_checkpoint(shared_path)[0] and engine.global_steps == 2
+
+
+@pytest.mark.parametrize("how", ["without CRCs", "without zip"])
+def test_damage_is_found_in_files_that_have_no_checksums_inside(how, shared_path):
+    engine = train(Setup(2).engine(large, checkpoint={"checkpoint_serialization": how != "without zip"}), 1)
+    torch.serialization.set_crc32_options(how != "without CRCs")
+    try:
+        engine.save_checkpoint(shared_path, "last")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    path = shared_path / "last" / "zero_pp_rank_1_mp_rank_00_optim_states.pt"
+    assert not zipfile.is_zipfile(path) or not any(record.CRC for record in zipfile.ZipFile(path).infolist())
+    assert_refuses_damage(engine, path)
+    assert engine.load_checkpoint(shared_path)[0]
+
+
+@pytest.mark.parametrize(("module_only", "files"), [(False, 3), (True, 1)])
+def test_each_file_that_is_used_is_checked_by_one_rank(module_only, files, shared_path, monkeypatch):
+    def note(path, with_tensors, check=checksums.check_records):
+        checked.extend([path.name] * with_tensors)
+        check(path, with_tensors)
+
+    checked, engine = [], train(Setup(2).engine(), 1)
+    engine.save_checkpoint(shared_path)
+    monkeypatch.setattr(checksums, "check_records", note)
+    engine.load_checkpoint(shared_path, load_module_only=module_only)
+    by_all = [name for own in from_all_ranks(checked) for name in own]
+    assert len(by_all) == len(set(by_all)) == files and len(checked) <= 2
+
+
+def test_a_mix_of_deepspeeds_optimizer_files(shared_path):
+    saver, name = (
+        Setup(2).engine(make_optimizer=torch.optim.AdamW, stock=True),
+        "zero_pp_rank_1_mp_rank_00_optim_states.pt",
+    )
+    for tag in ("older", "newer"):
+        train(saver, 1).save_checkpoint(shared_path, tag)
+    with on_first_rank() as acts:
+        if acts:
+            shutil.copy(shared_path / "older" / name, shared_path / "newer")
+    with pytest.raises(ArgumentError, match=r"mix of the saves at steps \[1, 2\]"):
+        Setup(2).engine(make_optimizer=torch.optim.AdamW).load_checkpoint(shared_path)
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
@@ -134,23 +221,6 @@ def test_a_call_on_one_rank_is_named_and_training_goes_on(stage, call, shared_pa
             getattr(engine, call)(shared_path)
     Setup(stage).twin().train(4).assert_weights(train(engine, 1, start=3))
     assert engine.save_checkpoint(shared_path)
-
-
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_second_save_replaces_the_first_and_keeps_the_programs_files(can_exchange, shared_path, monkeypatch):
-    if not can_exchange:  # as on NFS
-        monkeypatch.setattr(folder, "_exchange", lambda *paths: False)
-    train(Setup(2).engine(), 1).save_checkpoint(shared_path, "runs/last")
-    (shared_path / "runs/last" / f"sampler{rank()}.json").write_text("mine")
-    engine = train(Setup(3).engine(), 2)
-    engine.save_checkpoint(shared_path, "runs/last")
-    names = {path.name for path in shared_path.rglob("*")}
-    assert {"sampler0.json", "sampler1.json", "zero_to_fp32.py"} <= names and "mp_rank_00_model_states.pt" not in names
-    assert not [name for name in names if name.startswith(".")]
-    converted = get_fp32_state_dict_from_zero_checkpoint(shared_path)
-    assert_identical(
-        {name: converted[name] for name in weights(engine)}, {n: w.cpu() for n, w in weights(engine).items()}
-    )
 
 
 @pytest.mark.parametrize("stage", [2, 3])
