@@ -30,9 +30,8 @@ def _names_a_file(path: str | PathLike[str]) -> str | PathLike[str]:
 
 
 Integer = Annotated[StrictInt, BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
-Count = Annotated[Integer, Field(ge=0), BeforeValidator(lambda n: 0 if n is None else n)]
+Count = Annotated[Integer, Field(ge=0)]
 File = Annotated[Annotated[str, Field(strict=True)] | PathLike, AfterValidator(_names_a_file)]
-OnNonfinite = Annotated[Literal["skip", "raise"], BeforeValidator(lambda word: "skip" if word is None else word)]
 
 
 class MonitorSettings(BaseModel, frozen=True, extra="forbid", arbitrary_types_allowed=True):
@@ -46,7 +45,7 @@ class MonitorSettings(BaseModel, frozen=True, extra="forbid", arbitrary_types_al
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     sync: Literal["backward", "step"] | None = Field(default=None, description='"backward" or "step"')
     kernels: Literal["native", "torch"] | None = Field(default=None, description='"native" or "torch"')
-    on_nonfinite: OnNonfinite = Field(default="skip", description='"skip" or "raise"')
+    on_nonfinite: Literal["skip", "raise"] = Field(default="skip", description='"skip" or "raise"')
     call_timeout: StrictFloat | None = Field(default=None, gt=0, description="a positive number of seconds")
     gather_on_use: StrictBool = Field(default=True, description="true or false")
     monitor: MonitorSettings | None = None

@@ -204,6 +204,37 @@ def test_pipelines(setup):
         assert_trained_to(engine, master_weights(stock), start, setup.precision)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "stage", "stock"), [("layers", 1, False), ("layers", 0, True), ("experts", 0, False), ("experts", 2, True)]
+)
+def test_the_files_of_layers_and_experts_are_checked_and_resumed(kind, stage, stock, shared_path):
+    def start(stock):
+        return (pipeline if kind == "layers" else moe_engine)(Setup(stage), stock)
+
+    def update(engine):
+        if kind == "experts":
+            return train(engine, 1)
+        engine.train_batch(pipeline_batches(Setup(stage), 0, 0))
+        return engine
+
+    saver, engine = update(start(stock)), start(False)
+    saver.save_checkpoint(shared_path, "last")
+    path = max((shared_path / "last").glob("layer_*"))
+    whole = path.read_bytes()
+    at = whole.index(bytes(next(iter(torch.load(path).values())).cpu().untyped_storage()))
+    for damage in (1, 0):
+        from_all_ranks(None)
+        if rank() == 0:
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ damage]) + whole[at + 1 :])
+        if damage:
+            with pytest.raises(DeepSpeedExtError, match=f"{path.name} is .*damaged.*Nothing was loaded"):
+                engine.load_checkpoint(shared_path)
+    engine.load_checkpoint(shared_path)
+    assert_identical(weights(engine), weights(saver))
+    assert_close(weights(update(engine)), weights(update(saver)))
+
+
 def test_dualpipev():
     dualpipev = pytest.importorskip("deepspeed.runtime.pipe.dualpipev", reason="DeepSpeed has it from 0.19.8")
     setup, results = Setup(1, gas=4), []

@@ -355,6 +355,17 @@ def test_resuming_on_fewer_ranks_with_other_sub_groups(saver, loader, shared_pat
     assert_close(weights(step_alike(fewer)), expected)
 
 
+def test_damage_in_the_middle_of_a_swap_file_is_refused(shared_path, monkeypatch):
+    monkeypatch.setattr("deepspeed_ext.checkpoint.manifest._SAMPLED", 16)  # or the two ends would cover these files
+    engine = train(BOTH.engine(shared_path), 1)
+    engine.save_checkpoint(shared_path, "tag")
+    if rank() == 1:
+        with max((shared_path / "tag/offloaded_tensors/rank01").glob("*.swp")).open("r+b") as file:
+            file.seek(40), file.write(b"harm")
+    with pytest.raises(ArgumentError, match=r"on rank 1: .*swp is damaged"):
+        engine.load_checkpoint(shared_path)
+
+
 def test_a_missing_file_of_frozen_weights_is_refused(shared_path):
     engine = BOTH.engine(shared_path)
     engine.save_checkpoint(shared_path, "tag")
