@@ -1,6 +1,6 @@
 """A call of a torch function or operator, as data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,17 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
+
+
+def tensors_within(value: Any, depth: int = 4) -> list[torch.Tensor]:
+    """Also in mappings and in objects' attributes, as a model may return them."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if not depth or isinstance(value, torch.nn.Module):
+        return []
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return [tensor for item in value for tensor in tensors_within(item, depth - 1)]
 
 
 def mapped(convert: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:

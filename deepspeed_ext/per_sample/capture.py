@@ -14,11 +14,11 @@ from .. import _torch
 from ..patching import Patches
 from . import problems
 from .backward import Backward
-from .calls import Call, describe, tensors_in
+from .calls import Call, describe, tensors_in, tensors_within
 from .documents import Documents, find_documents
 from .inputs import row_inputs
 from .results import Findings
-from .rows import Batch, Mixed, Owner, Rows, mark, mark_input
+from .rows import Batch, Mixed, Owner, Rows, Scattered, mark, mark_input
 from .tapping import Tapper
 from .taps import MIXES, Edge, Source, anchor_of
 from .tracking import Tracker
@@ -176,6 +176,17 @@ class Capture(TorchFunctionMode):
                     (node, _), _ = anchor_of(output, True)
                     node.metadata[self._tracker.owner, MIXES] = _running_module(self._findings.model)
 
+    def _check_outputs(self, output: Any) -> None:
+        """They may combine the samples only as a loss does: into one number, or into one for each two of them."""
+        for tensor in tensors_within(output):
+            if tensor.grad_fn is None or tensor.numel() < 2:
+                continue
+            layout = self._tracker.layout(tensor)
+            is_reordered = isinstance(layout, Scattered) and len(tensor) == layout.batch.size
+            if is_reordered or (isinstance(layout, Mixed) and not layout.is_pairwise):
+                (node, _), _ = anchor_of(tensor, not is_reordered)
+                node.metadata[self._tracker.owner, MIXES] = f"what gives the model's output of shape {[*tensor.shape]}"
+
     def _begin_forward(self, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         self._forwards.append(None)
         if len(self._forwards) > 1 or self._is_paused() or self._backward is not None or not torch.is_grad_enabled():
@@ -221,6 +232,8 @@ class Capture(TorchFunctionMode):
     def _end_forward(self, model: torch.nn.Module, args: Any, output: Any) -> None:
         if self._forwards and (batch := self._forwards.pop()) is not None:
             batch.nodes = range(batch.nodes.start, _torch.next_node_number())
+            with _torch.without_function_modes():
+                self._check_outputs(output)
             self._tracker.in_model = False
 
     def _run_backward(self, call: Call) -> Any:

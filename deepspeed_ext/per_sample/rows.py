@@ -88,6 +88,7 @@ class Mixed(NamedTuple):
     """Computed from several samples, as a mean over the batch is."""
 
     batch: Batch
+    is_pairwise: bool = False  # one number for each two samples, as a contrastive loss begins with
 
 
 Layout: TypeAlias = Rows | Scattered | Mixed

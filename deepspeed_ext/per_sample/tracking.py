@@ -71,6 +71,8 @@ class Tracker(TorchDispatchMode):
         return [(tensor, layout) for tensor in operands if (layout := layout_of(tensor, self.owner, self.in_model))]
 
     def _follow(self, rule: axes.Rule, call: Call, marked: list[tuple[torch.Tensor, Layout]], result: Any) -> None:
+        if len(marked) > 1 and rule is not axes.pointwise and len({id(each) for each, _ in marked}) < len(marked):
+            call, marked = _with_distinct_operands(call, marked)
         for number, output in enumerate(call.outputs(result)):
             if not call.in_place and shares_storage(output, marked[0][0]):
                 continue
@@ -113,14 +115,14 @@ class Tracker(TorchDispatchMode):
                     return Scattered(batch)
                 if rule is axes.pointwise:  # perhaps an input of the batch's length that holds no samples
                     self.mixing += [tensor for tensor, _ in marked]
-                return Mixed(batch)
+                return Mixed(batch, is_pairwise=len(marked) == 2 and found.dim != place.dim)
             else:
                 found = place
         # Data that needs no gradient may come from any sample: each row's gradient is still that of its own loss.
         if any(kind is Scattered and (found is None or operand.requires_grad) for operand, kind in others):
             return Scattered(batch)
         self.mixing += [operand for operand, _ in others] if found else []
-        return found or Mixed(batch)
+        return found or Mixed(batch, rule is axes.pointwise and all(each == Mixed(batch, True) for _, each in marked))
 
     def _follow_elements(
         self, rule: axes.Rule, call: Call, marked: provenance.Marked, output: torch.Tensor, batch: Batch
@@ -149,6 +151,20 @@ def _place(rule: axes.Rule, call: Call, operand: torch.Tensor, rows: Rows, outpu
         return place
     fits = 0 <= place < output.ndim and output.shape[place] == operand.shape[rows.dim]
     return Rows(rows.batch, place, rows.run) if fits else Scattered if output.ndim else Mixed
+
+
+def _with_distinct_operands(call: Call, marked: provenance.Marked) -> tuple[Call, provenance.Marked]:
+    """Rules tell an operand's role by its identity, and `h.index_add(0, index, h)` gives one tensor two."""
+    layouts, distinct = {id(tensor): layout for tensor, layout in marked}, []
+
+    def alias(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in layouts or tensor is call.kwargs.get("out"):
+            return tensor
+        distinct.append((tensor.detach().requires_grad_(tensor.requires_grad), layouts[id(tensor)]))
+        return distinct[-1][0]
+
+    with without_function_modes():
+        return call.replace(alias), distinct
 
 
 def _is_basic(index: Any) -> bool:

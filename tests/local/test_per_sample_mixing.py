@@ -1,7 +1,10 @@
 """Per-sample results are right or refused, whatever an operation does to the rows or to a weight."""
 
 import ctypes
+import functools
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,9 +73,9 @@ MIX_ROWS = {
 }
 
 
-def sandwich(between):
+def sandwich(between, shape=(B, 4, 4)):
     net = Net(lambda net, x: net.last(between(net.first(x))), first=linear(), last=linear())
-    return net, squares(net, torch.randn(B, 4, 4))
+    return net, squares(net, torch.randn(shape))
 
 
 def is_right_or_refused(model, losses, names=None):
@@ -102,44 +105,146 @@ def test_rows_that_are_mixed(name):
     assert "first.weight" in is_right_or_refused(*sandwich(MIX_ROWS[name]))
 
 
+MIX_AT_THE_END = {
+    "added by an index": lambda h: h.index_add(0, PERM, h),
+    "put by an index": lambda h: h.index_put((PERM,), h, accumulate=True),
+    "scattered": lambda h: h.scatter_add(0, PERM[:, None].expand(4, 4), h),
+    "attention over the batch": lambda h: (h @ h.T).softmax(1) @ h,
+    "times itself": lambda h: h @ h,
+    "a running sum": lambda h: h.cumsum(0),
+    "a graph's neighbours": lambda h: torch.ones(B, B).tril() @ h,
+    "reordered": lambda h: h[PERM],
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda h: h, lambda h: {"logits": (h,)}, lambda h: SimpleNamespace(logits=[h])])
+@pytest.mark.parametrize("name", MIX_AT_THE_END)
+def test_rows_that_are_mixed_after_the_last_weight(name, wrap):
+    outputs = []
+    net = Net(lambda net, x: outputs.append(MIX_AT_THE_END[name](net.first(x))) or wrap(outputs[0]), first=linear())
+    with per_sample(net) as samples:
+        net(torch.randn(B, 4))
+        outputs[0].square().sum().backward()
+    with pytest.raises(UnsupportedError, match="depend on each other"):
+        samples.global_norm()
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_contrastive_loss_gives_each_sample_what_flows_through_its_row(is_inside):
+    def loss_of(logits):
+        return F.cross_entropy(logits, torch.arange(B)) + F.cross_entropy(logits.T, torch.arange(B))
+
+    def forward(net, x):
+        (h := net.first(x)).retain_grad()
+        logits = (h @ h.tanh().t() * 2).t()
+        return h, logits, loss_of(logits) if is_inside else None
+
+    net, x = Net(forward, first=linear()), torch.randn(B, 4)
+    with per_sample(net) as samples:
+        h, logits, loss = net(x)
+        (loss if is_inside else loss_of(logits)).backward()
+    torch.testing.assert_close(samples.norms()["first.weight"], h.grad.norm(dim=1) * x.norm(dim=1))
+
+
 def forms(h, other):
-    for dim in range(3):
-        yield from [(h, dim), (h, [dim]), (h, 2, dim), (h, other, dim), ([h, other], dim), (h, dim, (dim + 1) % 3)]
-        yield from [(h, dim, PERM), (h, dim, PERM, other), (h, dim, PERM.expand(4, 4, 4)), (h, 2, dim, 0.5)]
-        yield h, dim, PERM.view(4, 1, 1).expand(4, 4, 4), other
-    yield from [(h,), (h, other), (h, other, other), (h, 2), (h, (2, 2))]
+    index = PERM.view(4, *[1] * (h.ndim - 1)).expand(h.shape)
+    for dim in (0, 1, -1):
+        yield from [(h, dim), (h, [dim]), (h, 2, dim), (h, other, dim), ([h, other], dim), (h, dim, (dim + 1) % h.ndim)]
+        yield from [(h, dim, PERM), (h, dim, PERM, other), (h, dim, PERM.expand(h.shape)), (h, 2, dim, 0.5)]
+        yield from [(h, dim, index, other), (h, dim, index, other, "sum"), (h, dim, PERM, other, "mean")]
+    yield from [(h,), (h, other), (h, other, other), (h, 2), (h, (2, 2)), (h, (PERM,), other, True), (PERM, h)]
 
 
-def test_torchs_operators_in_between():
-    """Whatever each takes among a few forms of call, given the rows alone or with permuted ones."""
+OTHERS = {"itself": lambda h: h, "its like": torch.cos, "permuted": lambda h: h[PERM], "transposed": lambda h: h.mT}
+
+
+def calls_of_operators(shape, most):
+    """Whatever each takes among a few forms of call. They return real tensors with finite gradients."""
     functions = torch.overrides.get_overridable_functions()
     functions = [f for space in (torch, F, torch.linalg, torch.fft, torch.special) for f in functions[space]]
-    unfit = "rand drop bern poisson multinomial normal gumbel rrelu empty fractional quant fbgemm cudnn miopen _copy"
-    unfit += " batch_norm instance_norm unpool ctc embedding_bag lstm gru rnn sym_ ldl lu_ stft segment native"
-    functions = [f for f in functions if not any(word in f.__name__ for word in unfit.split())]
-    draw, outcomes = random.Random(0), []
+    unfit = "rand drop bern poisson multinomial normal gumbel rrelu empty fractional quant fbgemm cudnn miopen"
+    unfit += " batch_norm instance_norm unpool ctc embedding_bag lstm gru rnn sym_ ldl lu_"
+    functions = [f for f in functions if not any(w in f.__name__ for w in f"{unfit} stft segment native".split())]
+    functions = [f for f in functions if not f.__name__.endswith("_copy") or f is torch.index_copy]
+    draw, h = random.Random(len(shape)), torch.randn(shape, requires_grad=True)
+    count = len(list(forms(h, h)))
 
-    def between(function, number, permutes, h):
-        result = function(*list(forms(h, h[PERM] if permutes else h.cos()))[number])
+    def call(function, number, other, h):
+        result = function(*list(forms(h, OTHERS[other](h)))[number])
         result = result[0] if isinstance(result, tuple | list) else result
-        flat = (result.abs() if result.is_complex() else result).reshape(-1)
-        assert flat.requires_grad and flat.isfinite().all()
-        return h + (result if result.shape == h.shape else flat.repeat(64)[:64].view_as(h)).real
+        return (result.abs() if result.is_complex() else result).float()
 
     for function in sorted(set(functions), key=lambda f: (f.__name__, str(f.__module__))):
-        for number in draw.sample(range(38), 38):
-            permutes = draw.random() < 0.5
-            model, losses = sandwich(lambda h, f=function, n=number, p=permutes: between(f, n, p, h))
+        left = most
+        for number in draw.sample(range(count), count):
+            run = functools.partial(call, function, number, draw.choice(list(OTHERS)))
             try:
-                assert all(grad.isfinite().all() for grad in gradients(model, losses().sum()).values())
+                result = run(h * 1)
+                assert result.numel() and result.isfinite().all()
+                assert torch.autograd.grad(result.square().sum(), h)[0].isfinite().all()
             except Exception:
                 continue
-            try:
-                outcomes.append(bool(is_right_or_refused(model, losses, ["first.weight"])))
-            except AssertionError as error:
-                pytest.fail(f"{function.__name__}, form {number}, {permutes=}: {error}")
-            break
-    assert outcomes.count(True) > 60 and outcomes.count(False) > 120
+            yield run
+            if not (left := left - 1):
+                break
+
+
+def outcome_in_between(run, shape):
+    def between(h):
+        result = run(h)
+        return h + (result if result.shape == h.shape else result.reshape(-1).repeat(64)[: h.numel()].view_as(h))
+
+    model, losses = sandwich(between, shape)
+    if not all(grad.isfinite().all() for grad in gradients(model, losses().sum()).values()):
+        return None
+    return bool(is_right_or_refused(model, losses, ["first.weight"]))
+
+
+def outcome_at_the_end(run, shape):
+    """No element of the output may come from two samples, unless that is one number or one for each pair."""
+    net, x = Net(lambda net, x: run(net.first(x)), first=linear()), torch.randn(shape)
+    h = net.first(x).detach().requires_grad_()
+    with per_sample(net) as samples:
+        net(x).square().sum().backward()
+    try:
+        norms = samples.norms("first.bias")["first.bias"]
+    except UnsupportedError:
+        return True
+    (grad,) = torch.autograd.grad((output := run(h * 1)).square().sum(), h)
+    if not grad.isfinite().all():
+        return None
+    torch.testing.assert_close(norms, grad.reshape(B, -1, 4).sum(1).norm(dim=1), rtol=2e-3, atol=1e-4)
+    moves = (torch.arange(B).view(B, *[1] * (h.ndim - 1)) == sample for sample in range(B))
+    moved = [~torch.isclose(run(h + 0.1 * move * torch.randn(shape)), output, 1e-5, 1e-5, True) for move in moves]
+    is_pairwise = sum(moved).max() == 2 and all((a & b).any() for a, b in itertools.combinations(moved, 2))
+    assert sum(moved).max() <= 1 or output.numel() == 1 or is_pairwise
+    return False
+
+
+@pytest.mark.parametrize(
+    ("shape", "outcome", "most"),
+    [
+        ((B, 4, 4), outcome_in_between, 1),
+        ((B, 4), outcome_at_the_end, 1),
+        *(
+            pytest.param(shape, outcome, 8, marks=pytest.mark.slow)
+            for shape in [(B, 4), (B, 4, 4)]
+            for outcome in (outcome_in_between, outcome_at_the_end)
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_operators(shape, outcome, most):
+    outcomes, wrong = [], []
+    for run in calls_of_operators(shape, most):
+        try:
+            outcomes.append(outcome(run, shape))
+        except AssertionError as error:
+            wrong.append(f"{run.args[0].__name__}, form {run.args[1]}, {run.args[2]}: {error}"[:150])
+        except torch.linalg.LinAlgError:  # it took the trial's matrix, and not this one
+            continue
+    assert not wrong, "\n".join(wrong)
+    assert outcomes.count(True) > 30 and outcomes.count(False) > 120
 
 
 def hooked(tensor, hook):

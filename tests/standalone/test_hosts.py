@@ -115,3 +115,33 @@ def test_a_new_default_group_on_the_same_port_works_and_nothing_leaks():
         started(command, RANK="1", LOCAL_RANK="1", **place) as second,
     ):
         assert "restarted" in output_of(first) and "restarted" in output_of(second)
+
+
+READING_AFTER_THE_OTHERS_END = """
+import time, deepspeed, torch, torch.distributed as dist, deepspeed_ext
+from deepspeed.utils import groups
+model = torch.nn.Linear(400, 400)
+torch.nn.init.ones_(model.weight)
+config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+engine = deepspeed_ext.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+dist.barrier()
+if dist.get_rank() == 0:
+    time.sleep(1)
+    print("sum", deepspeed_ext.full_param(model.weight).sum().item())
+engine.destroy()
+del engine
+groups._WORLD_GROUP = deepspeed.comm.comm.cdb = None  # so that the group really goes
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_reads_while_the_other_destroys_the_process_group():
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [sys.executable, "-c", READING_AFTER_THE_OTHERS_END]
+    with (
+        started(command, RANK="0", LOCAL_RANK="0", **place) as first,
+        started(command, RANK="1", LOCAL_RANK="1", **place) as second,
+    ):
+        assert "sum 160000" in output_of(first)
+        output_of(second)
