@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
     def replace(self, convert: Callable[[Any], Any], kind: Any = torch.Tensor) -> "Call":
         """The same call, with each argument of that kind converted."""
-        kwargs = {key: mapped(convert, value, kind) for key, value in self.kwargs.items()}
+        kwargs = self.kwargs and {key: mapped(convert, value, kind) for key, value in self.kwargs.items()}
         return Call(self.name, self.func, mapped(convert, self.args, kind), kwargs, self.in_place)
 
     def run(self) -> Any:

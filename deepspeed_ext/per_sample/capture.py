@@ -84,9 +84,9 @@ class Capture(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, in_place = _describe(func)
-        if name in _WATCHED and not self._is_paused():
-            args = self._watch(name, *args)
         if name in _INERT or self._is_paused():
+            if name in _WATCHED and not self._is_paused():
+                args = self._watch(name, *args)
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         self._pointed_to.clear()
@@ -97,7 +97,7 @@ class Capture(TorchFunctionMode):
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         call = Call(name, func, args, kwargs, in_place or kwargs.get("inplace", False))
         operands = call.operands()
-        if not any(map(self._tapper.is_source, operands)):
+        if not self._tapper.has_source(operands):
             result = self._tracker.run(call, operands)
         elif torch.is_grad_enabled():
             result = self._tapper.run(call, operands)
@@ -199,6 +199,7 @@ class Capture(TorchFunctionMode):
         with _torch.without_function_modes():
             inputs = self._find_documents(batch, inputs, kwargs) or inputs
         self._batches.append(batch)
+        self._tracker.known.clear()
         self._findings.last_forward = batch.number
         views = {id(tensor): self._take_in(tensor, batch) for tensor in inputs}
         self._forwards[0], self._tracker.in_model = batch, True
@@ -220,12 +221,12 @@ class Capture(TorchFunctionMode):
 
     def _take_in(self, tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
         """An input that was made from selected weights, such as `inputs_embeds`, gets a tap for this pass."""
-        is_source = self._tapper.is_source(tensor) and tensor.requires_grad
+        is_source = self._tapper.has_source([tensor]) and tensor.requires_grad
         view, dim = tensor.view_as(tensor) if is_source else tensor, 1 if batch.documents else 0
         if dim and not view.is_contiguous():
             view = view.contiguous()
         with _torch.without_function_modes():
-            if mark_input(view, batch, dim) and self._tapper.is_source(view) and is_source:
+            if mark_input(view, batch, dim) and self._tapper.has_source([view]) and is_source:
                 self._tapper.adopt(view, Rows(batch, dim, 1))
         return view
 

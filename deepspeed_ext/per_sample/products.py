@@ -1,8 +1,10 @@
 """From a weight's shares to one number per sample."""
 
+from typing import TypeGuard
+
 import torch
 
-from .shares import Dense, Lookup, Outer, Share, expanded, sample_count, widened
+from .shares import Dense, Lookup, Outer, Share, expanded, outer_products, sample_count, widened
 
 _SCRATCH = 2**20  # elements: samples are taken so many at a time that temporaries stay near this, or else one by one
 
@@ -18,6 +20,8 @@ class Products:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The norms of the shares' sum, and its dot products with `against`."""
         shares = _merged(shares) if len(shares) > 1 else shares
+        if len(shares) == 1 and against is None and _is_small(share := shares[0], numel):
+            return torch.linalg.vector_norm(outer_products(share), dim=(1, 2)), None
         factored = [share for share in shares if isinstance(share, Outer | Lookup)]
         size, tokens = sample_count(shares[0]), sum(share.right.shape[1] for share in factored)
         by_gram = len(factored) == len(shares) and _gram_is_cheaper(factored, tokens, numel)
@@ -52,6 +56,14 @@ class Products:
         if self._last is None or not right.is_set_to(self._last[0]):
             self._last = right, _gram(right, right)
         return self._last[1]
+
+
+def _is_small(share: Share, numel: int) -> TypeGuard[Outer]:
+    """As an adapter's is, of which a model has hundreds: all samples' gradients are made at once."""
+    if not isinstance(share, Outer):
+        return False
+    size, tokens, width = share.right.shape
+    return size * numel <= _SCRATCH and tokens * (width + numel // width) >= numel
 
 
 def _merged(shares: list[Share]) -> list[Share]:

@@ -6,6 +6,7 @@ a checkpoint's saved inputs, and writes through a slice. A tensor with no mark i
 
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,8 +57,10 @@ class Rows(NamedTuple):
 
     def tokens(self, tensor: torch.Tensor, width: int) -> torch.Tensor:
         """As (samples, tokens, width)."""
-        size = self.batch.size
-        if self.dim or tensor.shape[0] != size * self.run:
+        size, shape = self.batch.size, tensor.shape
+        if not self.dim and len(shape) == 3 and shape[::2] == (size, width):
+            return tensor
+        if self.dim or shape[0] != size * self.run:
             tensor = self.split(tensor)
         return tensor.reshape(size, -1, width)
 
@@ -136,6 +139,20 @@ def layout_of(tensor: torch.Tensor, owner: Owner, with_inputs: bool) -> Layout |
     if type(mark) is _Table:
         return Scattered(mark.batch, mark)
     return _read(mark, tensor) if type(mark) is _Strided else mark
+
+
+def signature(values: Iterable[Any], owner: Owner) -> tuple[Any, ...]:
+    """Equal for arguments that have the same layouts. Raises `NotAvailable` where it would take more to tell."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            marks = value.untyped_storage().__dict__
+            if owner.input_key in marks or ((own := marks.get(owner.key)) and type(own) is not _Strided):
+                raise NotAvailable
+            found.append((own, value.shape, value.stride(), value.dtype, own and value.storage_offset()))
+        else:
+            found.append(signature(value, owner) if isinstance(value, (tuple, list)) else value)
+    return tuple(found)
 
 
 def mark(tensor: torch.Tensor, layout: Layout, in_place: bool = False) -> bool:

@@ -45,6 +45,13 @@ def sample_count(share: Share) -> int:
     return share.rows.batch.size if isinstance(share, Sliced) else share[0].shape[0]
 
 
+def outer_products(share: Outer) -> torch.Tensor:
+    """Of shape (samples, height, width)."""
+    left, right = widened(share.left), widened(share.right)
+    is_thin = right.shape[2] < min(left.shape[2], 64)  # as in LoRA: BLAS is several times as fast with it first
+    return torch.bmm(right.mT, left).mT if is_thin else torch.bmm(left.mT, right)
+
+
 def expanded(share: Share, start: int, stop: int) -> torch.Tensor:
     """Those samples' shares, each flattened."""
     if isinstance(share, Dense):
@@ -52,10 +59,7 @@ def expanded(share: Share, start: int, stop: int) -> torch.Tensor:
     elif isinstance(share, Sliced):
         values = widened(torch.stack([share.rows.only(share.grad, sample) for sample in range(start, stop)]))
     elif isinstance(share, Outer):
-        left, right = share if stop - start == len(share.left) else (share.left[start:stop], share.right[start:stop])
-        left, right = widened(left), widened(right)
-        is_thin = right.shape[2] < min(left.shape[2], 64)  # as in LoRA: BLAS is several times as fast with it first
-        values = torch.bmm(right.mT, left).mT if is_thin else torch.bmm(left.mT, right)
+        values = outer_products(Outer(share.left[start:stop], share.right[start:stop]))
     else:
         right = widened(share.right[start:stop])
         values = right.new_zeros(stop - start, share.height, right.shape[2])

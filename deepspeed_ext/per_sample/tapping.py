@@ -22,8 +22,11 @@ class Tapper:
         self.weights, self._tracker = weights, tracker
         self._shared: dict[int, tuple[weakref.ref[torch.Tensor], Source, bool, int]] = {}  # is only an alias; version
 
-    def is_source(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self.weights or id(tensor) in self._shared
+    def has_source(self, tensors: list[torch.Tensor]) -> bool:
+        for key in map(id, tensors):  # noqa: SIM110  (it runs for every call, and `any` takes twice as long)
+            if key in self.weights or key in self._shared:
+                return True
+        return False
 
     def source_of(self, tensor: torch.Tensor) -> Source | None:
         if not tensor.requires_grad:

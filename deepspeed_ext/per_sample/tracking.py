@@ -8,7 +8,7 @@ import torch
 from .._torch import TorchDispatchMode, inside_func_transform, shares_storage, without_function_modes
 from . import axes, provenance
 from .calls import Call, describe
-from .rows import Batch, Layout, Mixed, Owner, Rows, Scattered, layout_of, mark, mark_elements
+from .rows import Batch, Layout, Mixed, NotAvailable, Owner, Rows, Scattered, layout_of, mark, mark_elements, signature
 
 # These return views, which their storage's mark describes, or tensors that take nothing from their operand.
 _NEED_NO_RULE = frozenset(
@@ -16,6 +16,7 @@ _NEED_NO_RULE = frozenset(
     "unflatten movedim detach data requires_grad new_zeros new_ones new_empty new_full new_tensor".split()
 )
 _ATTENTION = frozenset(["scaled_dot_product_attention", "matmul", "bmm"])
+_NEW: Any = object()
 _describe = functools.cache(describe)
 
 
@@ -27,6 +28,7 @@ class Tracker(TorchDispatchMode):
         self.owner = owner
         self.in_model = False
         self.mixing: list[torch.Tensor] = []  # operands through which the last call made samples depend on each other
+        self.known: dict[Any, Rows | None] = {}  # by a call's signature, the mark that its result gets
 
     def layout(self, tensor: torch.Tensor) -> Layout | None:
         return layout_of(tensor, self.owner, self.in_model)
@@ -37,6 +39,35 @@ class Tracker(TorchDispatchMode):
         if inside_func_transform():  # whose wrappers hide the marks, which the operators beneath them see
             with self:
                 return call.run()
+        if call.in_place or "out" in call.kwargs or not self.in_model or call.name not in axes.FUNCTIONS:
+            return self._run_by_rule(call, operands)
+        try:  # a model's layers are alike, so most calls have been seen before
+            key = call.func, signature((*call.args, *call.kwargs.items()) if call.kwargs else call.args, self.owner)
+            rows = self.known.get(key, _NEW)
+        except (
+            NotAvailable,
+            RuntimeError,
+            TypeError,
+        ):  # also for a tensor with no storage, or an argument with no hash
+            return self._run_by_rule(call, operands)
+        if rows is _NEW:
+            return self._run_and_learn(key, call, operands)
+        result = call.run()
+        if rows is not None and not shares_storage(result, operands[0]):
+            mark(result, rows)
+        return result
+
+    def _run_and_learn(self, key: Any, call: Call, operands: list[torch.Tensor]) -> Any:
+        result = self._run_by_rule(call, operands)
+        if isinstance(result, torch.Tensor) and not self.mixing:
+            layout = self.layout(result)
+            if layout is None or (
+                isinstance(layout, Rows) and not layout.batch.documents
+            ):  # masks' values matter there
+                self.known[key] = layout
+        return result
+
+    def _run_by_rule(self, call: Call, operands: list[torch.Tensor]) -> Any:
         if not (marked := self._marked(operands)):
             return call.run()
         if (documents := marked[0][1].batch.documents) and call.name in _ATTENTION:

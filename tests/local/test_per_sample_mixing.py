@@ -70,6 +70,8 @@ MIX_ROWS = {
     "as_strided": lambda h: h + h.as_strided(h.shape, (8, 4, 1)),
     "attention": lambda h: F.scaled_dot_product_attention(h, h[PERM], h),
     "bmm": lambda h: h @ h[PERM],
+    "after a like call that does not": lambda h: h + h.mean(dim=1, keepdim=True) + h.mean(dim=0, keepdim=True),
+    "after the same call on other rows": lambda h: (h + h) + (h + h.transpose(0, 1)),
 }
 
 
