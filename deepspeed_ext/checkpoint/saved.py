@@ -65,6 +65,8 @@ class Saved:
         self._own_ranks, self._part = (rank, storage_rank), own_model_file[own_model_file.index("mp_rank_") :][:-16]
         self._files: dict[str, Any] = {}
         self._mapped: set[str] = set()
+        self._optimizers: dict[int, dict[str, Any]] = {}  # these two are asked for each parameter
+        self._flat_sizes: dict[int, int] = {}
         self.used: dict[str, os.stat_result] = {}  # each file that the load depends on, as it was first seen
         names = self.manifest.files if self.manifest else [path.name for path in folder.glob("*_model_states.pt")]
         found = sorted(filter(_MODEL_FILE.fullmatch, names), key=lambda name: name != own_model_file)
@@ -141,7 +143,9 @@ class Saved:
         return next(filter(self._has, [*names, name.replace("_optim_states.", "optim_states.")]), names[0])
 
     def optimizer(self, rank: int) -> dict[str, Any]:
-        return self.read(self.optimizer_file(rank))[keys.OPTIMIZER_STATE_DICT]
+        if rank not in self._optimizers:
+            self._optimizers[rank] = self.read(self.optimizer_file(rank))[keys.OPTIMIZER_STATE_DICT]
+        return self._optimizers[rank]
 
     @property
     def has_zero_files(self) -> bool:
@@ -181,7 +185,9 @@ class Saved:
     def flat_size(self, flat: int) -> int:
         """The elements in each rank's flat tensor, with padding."""
         if self.is_partitioned:
-            return sum(map(self._room_for, self.model[keys.PARAM_SHAPES][flat].values()))
+            if flat not in self._flat_sizes:
+                self._flat_sizes[flat] = sum(map(self._room_for, self.model[keys.PARAM_SHAPES][flat].values()))
+            return self._flat_sizes[flat]
         state = self.optimizer(self.rank)
         padding = state[keys.GROUP_PADDINGS][flat] if keys.ZERO_STAGE in state else 0  # BF16_Optimizer saves it too
         return int(state[keys.SINGLE_PARTITION_OF_FP32_GROUPS][flat].numel() + padding)

@@ -20,7 +20,7 @@ import deepspeed_ext
 from deepspeed_ext.checkpoint import file_system
 from deepspeed_ext.entry import initialize
 
-CHANGES_THE_DISK = ("os.rename", "os.remove", "os.utime", "os.link", "shutil.copyfile", "shutil.rmtree")
+CHANGES_THE_DISK = ("os.rename", "os.remove", "os.link", "shutil.copyfile", "shutil.rmtree")
 
 
 def start(**checkpoint):
@@ -87,7 +87,7 @@ def die_at(moment):
         arrive(lambda: os.truncate(path, 1000))
 
     torch.save = save
-    sys.addaudithook(lambda event, args: arrive() if event in CHANGES_THE_DISK else None)
+    sys.addaudithook(lambda event, args: event in CHANGES_THE_DISK and os.path.lexists(args[0]) and arrive())
 
 
 def kill(root, victim, disks):

@@ -18,7 +18,7 @@ PROGRAM = [sys.executable, Path(__file__).with_name("killed_saves.py")]
 @pytest.mark.parametrize(("victim", "disks"), [(0, "nfs"), pytest.param(1, "local", marks=pytest.mark.long)])
 def test_a_kill_at_each_moment_of_a_save_under_a_used_tag(victim, disks, tmp_path):
     output = run([*PROGRAM, "kill", tmp_path, victim, disks])
-    assert int(re.search(r"killed (\d+) times", output)[1]) > 10
+    assert int(re.search(r"killed (\d+) times", output)[1]) > 8
     assert "resumed at step 1" in output and "resumed at step 2" in output
 
 

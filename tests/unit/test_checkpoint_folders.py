@@ -155,10 +155,10 @@ def test_two_jobs_save_under_one_tag_and_the_later_one_wins(shared_path):
     assert_resumes(slow, shared_path)
 
 
-@pytest.mark.parametrize("stock", [False, True])
-def test_a_checkpoint_that_is_replaced_during_a_load_gives_no_mix(stock, shared_path):
-    first, second = train(Setup(3).engine(stock=stock), 1), train(Setup(3).engine(other_start), 2)
-    engine = Setup(3).engine()
+@pytest.mark.parametrize(("stage", "stock"), [(2, False), (2, True), (3, False)])
+def test_a_checkpoint_that_is_replaced_during_a_load_gives_no_mix(stage, stock, shared_path):
+    first, second = train(Setup(stage).engine(stock=stock), 1), train(Setup(stage).engine(other_start), 2)
+    engine = Setup(stage).engine()
 
     def replace(*args):
         second.save_checkpoint(shared_path, "last")
@@ -171,4 +171,4 @@ def test_a_checkpoint_that_is_replaced_during_a_load_gives_no_mix(stock, shared_
     engine.module.register_load_state_dict_post_hook(replace)  # between the model's file and the optimizer's
     engine.load_checkpoint(shared_path)
     assert_identical((engine.global_steps, master_weights(engine)), (1, master_weights(first)))
-    assert_resumes(second, shared_path)
+    assert_resumes(second, shared_path, stage=stage)
