@@ -102,7 +102,8 @@ class Accelerator(CPU_Accelerator):
     def install(cls) -> None:
         """DeepSpeed makes its accelerator while it is imported, and its modules may have kept that object."""
         get_accelerator().__class__ = cls
-        importlib.import_module("deepspeed.comm.torch").build_shm_op = constant(None)  # it goes round the process group
+        backend: Any = importlib.import_module("deepspeed.comm.torch")
+        backend.build_shm_op = constant(None)  # this all-reduce for CPUs would go round the process group
 
     def _torch_pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()

@@ -167,7 +167,7 @@ def _enable_checkpointing(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         return model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in _layers_of(model):
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -25,7 +25,7 @@ def seen_on(place: str, tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, as a tensor of the host or the device."""
     capsule = to_dlpack(tensor)
     device = (ctypes.c_int32 * 2).from_address(_pointer_in(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p))
-    device[:] = _DLPACK_DEVICE[place], 0
+    device[:] = [_DLPACK_DEVICE[place], 0]
     return from_dlpack(capsule)
 
 
@@ -62,7 +62,7 @@ class Ledger:
 
     def find(self, tensor: torch.Tensor) -> Allocation | None:
         """Not through its storage: autograd does not add in place to one that Python has seen."""
-        return self.live.get(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+        return self.live.get(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize)
 
     def forget_history(self) -> None:
         self._history = [(allocation, 1) for allocation in self.live.values()]

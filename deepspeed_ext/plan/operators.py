@@ -117,7 +117,7 @@ def _write(
     if any(out is each and not out.numel() for out in kwargs.values() for each in written):  # it has yet to be resized
         shapes = _describe(_on_meta(operator, args, kwargs))
         for out, made in zip(written, _tensors_in([_allocate(shapes, place)]), strict=False):
-            out.set_(made)
+            aten.set_(out, made)
     if _is_cheap(tensors, written):
         with contextlib.suppress(RuntimeError, IndexError):
             _compute(operator, args, kwargs)
@@ -188,7 +188,7 @@ def _note_read(tensors: list[torch.Tensor]) -> None:
         guesses.append(models_line(traceback.extract_stack()))
 
 
-def models_line(frames: traceback.StackSummary) -> str:
+def models_line(frames: list[traceback.FrameSummary]) -> str:
     """The innermost one that is not of torch, DeepSpeed or this package."""
     own = (each for each in reversed(frames) if not _LIBRARIES.intersection(Path(each.filename).parts[-4:-1]))
     return next((f"{Path(each.filename).name}:{each.lineno}" for each in own), "")

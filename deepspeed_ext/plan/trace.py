@@ -117,7 +117,7 @@ class _WeightsOnly(nn.Module):
         super().__init__()
         self.model = model
         for module in model.modules():
-            module.forward = functools.partial(self._sum, module)  # type: ignore[method-assign]
+            module.forward = functools.partial(self._sum, module)
 
     def forward(self) -> torch.Tensor:
         return self.model()
