@@ -117,7 +117,7 @@ def _write(
     if any(out is each and not out.numel() for out in kwargs.values() for each in written):  # it has yet to be resized
         shapes = _describe(_on_meta(operator, args, kwargs))
         for out, made in zip(written, _tensors_in([_allocate(shapes, place)]), strict=False):
-            aten.set_(out, made)
+            out.set_(made)  # type: ignore[call-overload]
     if _is_cheap(tensors, written):
         with contextlib.suppress(RuntimeError, IndexError):
             _compute(operator, args, kwargs)
