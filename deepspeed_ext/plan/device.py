@@ -26,6 +26,7 @@ def install() -> None:
     _torch.check(_torch.FOR_THE_PLAN)
     _torch.add_python_device(DEVICE, device_module())
     torch.accelerator.synchronize = constant(None)
+    vars(torch)["Event"] = _Event
     torch.autograd.set_multithreading_enabled(False)
     aten, c10d, everything = _libraries[:] = [torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_")]
     for name in ("alltoall_base_", "allgather_into_tensor_coalesced_"):  # the fake backend's would copy, or refuse
@@ -91,7 +92,11 @@ def _attention(
     return _torch.efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal)[0]
 
 
+class _Event(torch.Event):
+    synchronize, elapsed_time = constant(None), constant(0.0)
+
+
 class _HollowAccelerator(Accelerator):
-    NAME = DEVICE
+    NAME, Event = DEVICE, _Event
     communication_backend_name = constant("fake")
     total_memory = available_memory = constant(1 << 60)

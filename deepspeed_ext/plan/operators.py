@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import deepspeed
 import torch
 
 from .. import _torch
@@ -24,7 +25,10 @@ aten = torch.ops.aten
 # The most elements in any tensor of an operator that is computed.
 _MOST_FLOATS, _MOST_INTEGERS, _MOST_FOR_A_SHAPE = 1 << 15, 1 << 22, 1 << 27
 _ONLY_ALLOCATE = (aten.empty.memory_format, aten.empty_strided.default)
-_LIBRARIES = {"torch", "deepspeed", "deepspeed_ext"}
+_LIBRARIES = (
+    contextlib.__file__,
+    *(f"{Path(file).parent}/" for file in (torch.__file__, deepspeed.__file__, _torch.__file__)),
+)
 guesses: list[str] = []  # the lines at which a forward pass has depended on floats
 
 
@@ -190,5 +194,5 @@ def _note_read(tensors: list[torch.Tensor]) -> None:
 
 def models_line(frames: list[traceback.FrameSummary]) -> str:
     """The innermost one that is not of torch, DeepSpeed or this package."""
-    own = (each for each in reversed(frames) if not _LIBRARIES.intersection(Path(each.filename).parts[-4:-1]))
+    own = (each for each in reversed(frames) if not each.filename.startswith(_LIBRARIES))
     return next((f"{Path(each.filename).name}:{each.lineno}" for each in own), "")
