@@ -12,7 +12,6 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from ..comm.group import CommGroup
 from ..log import announce
 from ..optim.masters import Masters
-from .file_system import refresh
 from .folder import LATEST, read_latest
 from .load import UNCHANGED, Load
 from .ranks import Ranks
@@ -75,7 +74,6 @@ class Checkpoints:
             return DeepSpeedEngine.load_checkpoint(engine, load_dir, tag, *options)
         # A kill may have left one disk's `latest` behind another's. Either names a whole checkpoint.
         load_dir = Path(load_dir)
-        refresh(load_dir.parent, load_dir)
         tags = ranks.together(lambda: read_latest(load_dir) if tag is None else None, UNCHANGED)
         if tag is None and (tag := next((each for each in tags if each is not None), None)) is None:
             announce(f"there is no {load_dir / LATEST}, so nothing is loaded. To load from there, give a tag.")

@@ -19,11 +19,14 @@ _REAL_FAILURES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)  # any other means that
 _BUCKETS = ("s3fs", "gcsfuse", "rclone", "goofys", "geesefs", "blobfuse")  # they rename a folder file by file
 
 
-def refresh(*folders: Path) -> None:
-    """NFS remembers for a minute what a name stood for, or that it was missing, unless its folder is read."""
-    for folder in folders:
+def refresh(*paths: Path) -> None:
+    """Makes this node forget what it knows of these names, and of those on the way, which may be a minute old."""
+    for path in dict.fromkeys(each for end in paths for each in (*reversed(end.parents), end)):
         with contextlib.suppress(OSError):
-            os.listdir(folder)
+            os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))  # NFS asks whether the folder has changed
+        # FUSE looks the name up anew before it says that a folder cannot be linked. Without the dot, a symlink could.
+        with contextlib.suppress(OSError):
+            os.link(f"{path.parent}/.", path)
 
 
 def make_folder(path: Path) -> None:
@@ -31,7 +34,7 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         with contextlib.suppress(FileExistsError):
             path.mkdir()
-        refresh(path.parent)
+        refresh(path)
 
 
 def sync(*paths: Path) -> None:

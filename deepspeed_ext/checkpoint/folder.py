@@ -43,6 +43,7 @@ class Staging:
     """
 
     def __init__(self, save_dir: Path, tag: str, save: str, rank: int, save_latest: bool) -> None:
+        file_system.refresh(save_dir / LATEST, save_dir / tag / manifest.NAME)
         self._save_dir, self._tag, self._target = save_dir.resolve(), tag or ".", (save_dir / tag).resolve()
         self._save, self._rank, self._save_latest = save, rank, save_latest
         target = self._target
@@ -116,7 +117,7 @@ class Staging:
     def copy(self, names: Iterable[str]) -> None:
         """Each rank copies the files that it wrote."""
         if (self.work / _COPYING).exists():
-            file_system.refresh(self._target.parent, self._target)
+            file_system.refresh(self._target)
             for name in names:
                 file_system.duplicate(self.folder / name, self._target / name)
 
@@ -144,7 +145,7 @@ class Staging:
         for path in (self.work / folder / name for name in names for folder in (_NEW, _OLD)):
             with contextlib.suppress(OSError):
                 path.unlink()
-        file_system.refresh(self._save_dir, self._target.parent, self._target)
+        file_system.refresh(self._save_dir / LATEST, self._target / manifest.NAME)
 
     def finish(self) -> None:
         if not self._leads:
@@ -214,7 +215,7 @@ class Staging:
 
 
 def read_latest(folder: Path) -> str | None:
-    latest = folder / LATEST
+    file_system.refresh(latest := folder / LATEST)
     return latest.read_text("utf-8-sig", "surrogateescape").strip() if latest.is_file() else None
 
 

@@ -52,7 +52,7 @@ def _find_folder(ranks: Ranks, load_dir: Path, tag: str) -> Path:
 
 
 def _manifest_in(place: Path) -> bytes | None:
-    file_system.refresh(place.parent, place)
+    file_system.refresh(place / manifest.NAME)
     with contextlib.suppress(OSError):
         return (place / manifest.NAME).read_bytes()
     return None

@@ -73,6 +73,10 @@ def on_ranks(work):
     return [process.exitcode for process in ranks]
 
 
+def changes_the_disk(event, path=None, *others):
+    return event in CHANGES_THE_DISK and (os.path.isfile if event == "os.link" else os.path.lexists)(path)
+
+
 def die_at(moment):
     """The moments are those before each change to a folder, and in the middle of each large file."""
     moments = itertools.count()
@@ -87,7 +91,7 @@ def die_at(moment):
         arrive(lambda: os.truncate(path, 1000))
 
     torch.save = save
-    sys.addaudithook(lambda event, args: event in CHANGES_THE_DISK and os.path.lexists(args[0]) and arrive())
+    sys.addaudithook(lambda event, args: changes_the_disk(event, *args) and arrive())
 
 
 def kill(root, victim, disks):
@@ -148,7 +152,7 @@ def two_nodes(root):
     """Each rank has its own mount of one folder, which remembers names and their absence, as NFS does."""
 
     def work(rank):
-        disk, engine = root / f"node{rank}" / "run", start()
+        disk, engine = root / f"node{rank}", start()
         assert engine.load_checkpoint(disk) == (None, None)
         for step in (1, 2):
             train(engine, 1).save_checkpoint(disk, "last")

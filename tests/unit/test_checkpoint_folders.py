@@ -110,6 +110,20 @@ def test_odd_tags_and_the_working_directory(tag, shared_path, monkeypatch):
     assert_resumes(engine, shared_path)
 
 
+def test_the_folder_and_the_tag_may_be_symlinks(shared_path):
+    for name in ("saves", "elsewhere"):
+        (shared_path / name).mkdir(exist_ok=True)
+    if rank() == 0:
+        (shared_path / "link").symlink_to("saves"), (shared_path / "saves/last").symlink_to("../elsewhere")
+    engine = Setup(3).engine()
+    assert engine.load_checkpoint(shared_path / "link") == (None, None)
+    assert os.listdir(shared_path / "saves") == ["last"]
+    for _ in range(2):
+        train(engine, 1).save_checkpoint(shared_path / "link", "last")
+    assert (shared_path / "saves/last").is_symlink() and not hidden(shared_path)
+    assert_resumes(engine, shared_path / "link")
+
+
 def test_tags_that_cannot_be_are_refused(shared_path):
     engine = train(Setup(3).engine(), 1)
     engine.save_checkpoint(shared_path, "first")
