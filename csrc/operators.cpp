@@ -230,21 +230,6 @@ void append(Pieces& pieces, const Piece& piece, Dtype grad, Dtype weight) {
   pieces.push_back(piece);
 }
 
-Adam constants_of(const AdamOptions& options, double factor, bool takes_written) {
-  Adam adam{};
-  adam.factor = options.maximize ? -factor : factor;
-  adam.decay = options.decoupled ? 1 - options.lr * options.weight_decay : 1;
-  adam.penalty = options.decoupled ? 0 : options.weight_decay;
-  const float weight = 1 - options.beta1;
-  adam.lerps_from_grad = weight >= 0.5f;
-  adam.lerp_weight = adam.lerps_from_grad ? weight - 1 : weight;
-  adam.beta2 = options.beta2;
-  adam.one_minus_beta2 = 1 - options.beta2;
-  adam.eps = options.eps;
-  adam.takes_written = takes_written;
-  return adam;
-}
-
 }  // namespace
 
 void flatten(const Arrays& tensors, const Array& out, int64_t rows, double scale, const std::optional<Array>& squares) {
@@ -287,12 +272,23 @@ void measure(const Arrays& tensors, const Array& out) {
 
 void adam(const Array& table, const Array& steps, const Arrays& masters, const Arrays& exp_avgs,
           const Arrays& exp_avg_sqs, const Arrays& grads, const Arrays& weights, double factor,
-          const std::optional<Array>& device_factor, const AdamOptions& options, bool takes_written) {
+          const std::optional<Array>& device_factor, double lr, double beta1, double beta2, double eps,
+          double weight_decay, bool decoupled, bool maximize, bool bias_correction, bool takes_written) {
   const Device device(masters.empty() ? table : masters[0]);
   const Rows rows(table, device);
   check(steps.device == kCpu && steps.type == ScalarType::Double && steps.numel == rows.size(),
         "each piece needs a step count, on the host");
-  Adam adam = constants_of(options, factor, takes_written);
+  Adam adam{};
+  adam.factor = maximize ? -factor : factor;
+  adam.decay = decoupled ? 1 - lr * weight_decay : 1;
+  adam.penalty = decoupled ? 0 : weight_decay;
+  adam.lerp_weight = 1 - beta1;
+  adam.lerps_from_grad = adam.lerp_weight >= 0.5f;
+  if (adam.lerps_from_grad) adam.lerp_weight -= 1;
+  adam.beta2 = beta2;
+  adam.one_minus_beta2 = 1 - beta2;
+  adam.eps = eps;
+  adam.takes_written = takes_written;
   if (device_factor) {
     check(device_factor->type == ScalarType::Float && device_factor->numel == 1, "the factor must be one float32");
     adam.device_factor = static_cast<const float*>(device.data(*device_factor));
@@ -306,8 +302,8 @@ void adam(const Array& table, const Array& steps, const Arrays& masters, const A
     const double step = static_cast<const double*>(steps.data)[i];
     if (step == 0 || row.numel == 0) continue;
     if (std::exchange(corrected_step, step) != step) {
-      piece.step_size = -options.lr / (options.bias_correction ? 1 - std::pow(options.beta1, step) : 1);
-      piece.correction_root = options.bias_correction ? std::sqrt(1 - std::pow(options.beta2, step)) : 1;
+      piece.step_size = -lr / (bias_correction ? 1 - std::pow(beta1, step) : 1);
+      piece.correction_root = bias_correction ? std::sqrt(1 - std::pow(beta2, step)) : 1;
     }
     const Operand grad = rows.find(grads, row.grad, row.numel);
     const Operand weight = row.has_weight() ? rows.find(weights, row.weight, row.numel) : Operand{};

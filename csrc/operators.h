@@ -21,11 +21,6 @@ struct Array {
 };
 using Arrays = std::vector<Array>;
 
-struct AdamOptions {
-  double lr, beta1, beta2, eps, weight_decay;
-  bool decoupled, maximize, bias_correction;
-};
-
 // Statistics are added to what `squares` and `out` hold, so the caller passes zeros.
 void flatten(const Arrays& tensors, const Array& out, int64_t rows, double scale, const std::optional<Array>& squares);
 void unflatten(const Array& flat, const Arrays& tensors, int64_t rows, double scale, bool accumulate);
@@ -36,7 +31,8 @@ void measure(const Arrays& tensors, const Array& out);
 // ops/adam.py describes these two. Pieces that overlap are the caller's business.
 void adam(const Array& table, const Array& steps, const Arrays& masters, const Arrays& exp_avgs,
           const Arrays& exp_avg_sqs, const Arrays& grads, const Arrays& weights, double factor,
-          const std::optional<Array>& device_factor, const AdamOptions& options, bool takes_written);
+          const std::optional<Array>& device_factor, double lr, double beta1, double beta2, double eps,
+          double weight_decay, bool decoupled, bool maximize, bool bias_correction, bool takes_written);
 void take_written(const Array& table, const Arrays& masters, const Arrays& weights);
 
 }  // namespace dsx

@@ -93,7 +93,7 @@ void adam_op(Tensor table, Tensor steps, Tensors masters, Tensors exp_avgs, Tens
   Dense dense;
   adam(dense.input(table), dense.input(steps), dense.output(masters), dense.output(exp_avgs), dense.output(exp_avg_sqs),
        dense.input(grads), dense.output(weights), factor, dense.input(device_factor),
-       {lr, beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction}, takes_written);
+       lr, beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction, takes_written);
   dense.write_back();
 }
 

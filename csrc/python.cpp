@@ -68,6 +68,10 @@ bool parse(PyObject* object, int64_t& value) {
 }
 
 bool parse(PyObject* object, double& value) {
+  if (int64_t whole; parse(object, whole)) {
+    value = whole;
+    return true;
+  }
   if (!PyFloat_CheckExact(object)) return false;
   value = PyFloat_AS_DOUBLE(object);
   return true;
@@ -115,7 +119,7 @@ PyMethodDef entry(const char* name) {
 }
 
 PyMethodDef entries[] = {entry<flatten>("flatten"), entry<unflatten>("unflatten"), entry<transfer>("transfer"),
-                         entry<measure>("measure")};
+                         entry<measure>("measure"), entry<adam>("adam"), entry<take_written>("take_written")};
 
 // bind(name, operator, torch.Tensor, torch.nn.Parameter, any tensor): a shortcut to `operator`, or that itself.
 PyObject* bind(PyObject*, PyObject* arguments) {

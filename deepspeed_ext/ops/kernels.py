@@ -36,9 +36,9 @@ class Kernels:
     @classmethod
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
-        operators = torch.ops.deepspeed_ext
-        on_lists = [_shortcut(name, getattr(operators, name).default) for name in _ON_LISTS]
-        return cls(True, *on_lists, _native_adam, operators.take_written.default)
+        return cls(
+            True, *map(_native, _ON_LISTS), functools.partial(_native_adam, _native("adam")), _native("take_written")
+        )
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"
@@ -53,8 +53,9 @@ class Kernels:
 TORCH_KERNELS, TORCH_DEVICE_KERNELS = Kernels.in_torch(reference), Kernels.in_torch(fallback)
 
 
-def _shortcut(name: str, operator: Callable[..., None]) -> Callable[..., None]:
-    """`operator`, but plain tensors skip the dispatcher, if csrc/python.cpp was built."""
+def _native(name: str) -> Callable[..., None]:
+    """The operator. Plain tensors skip the dispatcher, if csrc/python.cpp was built."""
+    operator = getattr(torch.ops.deepspeed_ext, name).default
     library = next(Path(path) for path in torch.ops.loaded_libraries if Path(path).name == build.LIBRARY)
     spec = importlib.util.spec_from_file_location(library.stem, library)
     assert spec is not None
@@ -66,6 +67,7 @@ def _shortcut(name: str, operator: Callable[..., None]) -> Callable[..., None]:
 
 
 def _native_adam(
+    operator: Callable[..., None],
     table: torch.Tensor,
     steps: torch.Tensor,
     masters: list[torch.Tensor],
@@ -80,7 +82,7 @@ def _native_adam(
     lists = masters, exp_avgs, exp_avg_sqs, grads, weights
     factors = (1.0, factor) if isinstance(factor, torch.Tensor) else (factor, None)
     with torch.no_grad():
-        torch.ops.deepspeed_ext.adam.default(table, steps.double(), *lists, *factors, *options, take_written)
+        operator(table, steps.double(), *lists, *factors, *options, take_written)
 
 
 def kernels_for(device: torch.device, wanted: str | None = None) -> Kernels:
