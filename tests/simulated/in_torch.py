@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from deepspeed_ext.plan.accelerator import act_as_cuda, device_module
 
@@ -63,10 +62,16 @@ def _watch_raw_pointers() -> None:
 
         return read
 
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if type(optimizer).__module__.startswith("deepspeed.ops."):
+    def declaring(step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def declared(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
             declare_access(f"{type(optimizer).__name__}.step", [param.grad for param in params], params)
+            return step(optimizer, *args, **kwargs)
+
+        return declared if step.__module__.startswith("deepspeed.ops.") else step
 
     torch.Tensor.tolist, torch.Tensor.numpy = reading(torch.Tensor.tolist), reading(torch.Tensor.numpy)
-    register_optimizer_step_pre_hook(before_step)
+    # A step hook would count as the program's, and send every update down the path that runs those.
+    with_hooks = torch.optim.Optimizer.profile_hook_step
+    torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: with_hooks(declaring(step)))

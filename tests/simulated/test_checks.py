@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 
 import simulated
 from deepspeed_ext.ops.adam import AdamOptions, Piece, table_of
@@ -213,6 +214,15 @@ def test_the_update_uses_only_the_pieces_that_it_steps(faulty, on_host):
     assert simulated.host_waits() == before
     torch.accelerator.synchronize()
     assert weight.tolist() == [0.5 if faulty else 1] * 4 + [0.5] * 4
+
+
+@planted
+def test_deepspeeds_optimizers_are_watched(faulty):
+    (param := torch.ones(4).pin_memory()).grad = torch.ones(4)
+    optimizer = DeepSpeedCPUAdam([param])
+    param.to(DEVICE, non_blocking=faulty)
+    with finds(PINNED_RACE, faulty):
+        optimizer.step()
 
 
 def test_the_waits_of_the_host_are_counted():
