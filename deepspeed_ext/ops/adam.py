@@ -73,6 +73,7 @@ def adam(
     weights: list[torch.Tensor],
     factor: float | torch.Tensor,
     options: AdamOptions,
+    *,
     take_written: bool = True,
 ) -> None:
     """Steps each piece with its gradient times `factor`, and writes its weight, if it has one.

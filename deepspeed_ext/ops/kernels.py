@@ -67,19 +67,10 @@ def _native(name: str) -> Callable[..., None]:
 
 
 def _native_adam(
-    operator: Callable[..., None],
-    table: torch.Tensor,
-    steps: torch.Tensor,
-    masters: list[torch.Tensor],
-    exp_avgs: list[torch.Tensor],
-    exp_avg_sqs: list[torch.Tensor],
-    grads: list[torch.Tensor],
-    weights: list[torch.Tensor],
-    factor: float | torch.Tensor,
-    options: adam.AdamOptions,
-    take_written: bool = True,
+    operator: Callable[..., None], table: torch.Tensor, steps: torch.Tensor, *others: Any, take_written: bool = True
 ) -> None:
-    lists = masters, exp_avgs, exp_avg_sqs, grads, weights
+    """Takes the arguments of `adam.adam`."""
+    *lists, factor, options = others
     factors = (1.0, factor) if isinstance(factor, torch.Tensor) else (factor, None)
     with torch.no_grad():
         operator(table, steps.double(), *lists, *factors, *options, take_written)
