@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .._torch import collectives_started, process_groups
 
-_started_by_us: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_ours: "weakref.WeakKeyDictionary[Any, OwnCollectives]" = weakref.WeakKeyDictionary()
 _members: "weakref.WeakKeyDictionary[Any, frozenset[int]]" = weakref.WeakKeyDictionary()  # also of destroyed groups
 
 
@@ -29,14 +29,24 @@ class ForeignCollectives:
         return totals[0], totals[1]
 
 
-def start_as_ours(group: Any, start: Callable[[Any], Any]) -> Any:
-    """Counted first: a peer that asks meanwhile must not think this rank held up in one of the program's."""
-    _started_by_us[group] = (before := _started_by_us.get(group, 0)) + 1
-    try:
-        return start(group)
-    except BaseException:
-        _started_by_us[group] = before
-        raise
+class OwnCollectives:
+    """Owns the count of the collectives that we have started on one group's backend."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    @staticmethod
+    def on(group: Any) -> "OwnCollectives":
+        return _ours.setdefault(group, OwnCollectives())
+
+    def start(self, collective: Callable[..., Any], *args: Any) -> Any:
+        """Counted first: a peer that asks meanwhile must not think this rank held up in one of the program's."""
+        self.count += 1
+        try:
+            return collective(*args)
+        except BaseException:
+            self.count -= 1
+            raise
 
 
 def foreign_total() -> int | None:
@@ -51,4 +61,4 @@ def _counts() -> dict[Any, int | None]:
             _members[group] = frozenset(dist.get_process_group_ranks(group))
     groups = filter(None, (reference() for reference in _members.keyrefs()))
     counts = {group: collectives_started(group) for group in groups}
-    return {group: count and count - _started_by_us.get(group, 0) for group, count in counts.items()}
+    return {group: count and count - OwnCollectives.on(group).count for group, count in counts.items()}

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .._torch import start_all_gather, start_reduce_scatter
-from .foreign import start_as_ours
+from .foreign import OwnCollectives
 from .hosts import Hosts
 from .world import one_per_world
 
@@ -46,7 +46,7 @@ def _collective(describe: Callable[..., Message]) -> Callable[[Start[P]], Start[
                 wait = _waiter([])
             else:
                 wait = start(group, *args, **kwargs)
-            group.count_collective()
+            group.started += 1
             return wait
 
         return counting
@@ -99,6 +99,7 @@ class CommGroup:
         # gloo's tensor collectives take 3 to 4 times as long as its sends.
         self.prefers_sends = group is not None and "cpu:gloo" in dist.get_backend_config(group)
         self.started = 0
+        self._start = (OwnCollectives() if group is None else OwnCollectives.on(group)).start
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "CommGroup":
@@ -113,7 +114,7 @@ class CommGroup:
         return self.prefers_sends and tensor.is_cpu
 
     def count_collective(self) -> None:
-        """Also for one that DeepSpeed has started on our behalf."""
+        """One that DeepSpeed has started on our behalf."""
         self.started += 1
 
     @_collective(_reduction)
@@ -122,7 +123,7 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return self._on_backend(lambda group: start_reduce_scatter(group, self.own_row(flat), flat))
+            return self._start(start_reduce_scatter, self.group, self.own_row(flat), flat).wait
         if len(runs) > 1:  # a `reduce` for each would pay a ring's latency each time
             return self._on_backend(functools.partial(dist.all_reduce, flat, dist.ReduceOp.SUM, async_op=True))
         return self._on_backend(lambda group: dist.reduce(flat, self.ranks[runs[0].owner], group=group, async_op=True))
@@ -133,7 +134,7 @@ class CommGroup:
         if self.uses_sends(flat):
             return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return self._on_backend(lambda group: start_all_gather(group, flat, self.own_row(flat)))
+            return self._start(start_all_gather, self.group, flat, self.own_row(flat)).wait
         return self._on_backend(
             *[functools.partial(dist.broadcast, flat[a:b], self.ranks[owner], async_op=True) for owner, a, b in runs]
         )
@@ -167,7 +168,7 @@ class CommGroup:
         return flat.narrow(0, self.rank * length, length)
 
     def _on_backend(self, *starts: Callable[[Any], Any]) -> Wait:
-        return _waiter([start_as_ours(self.group, start) for start in starts])
+        return _waiter([self._start(start, self.group) for start in starts])
 
     def _rows(self, flat: torch.Tensor) -> list[Run]:
         length = flat.numel() // self.size

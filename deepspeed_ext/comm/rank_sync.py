@@ -1,7 +1,6 @@
 """Starts our collectives in one order on all ranks. See Note [Exchanges] in ballot.py and Note [Schedules]."""
 
 import collections
-import functools
 import itertools
 import json
 import time
@@ -35,7 +34,7 @@ class RankSync:
         self.replayed = 0  # launches that needed no exchange
         self._pass: Pass | None = None
         self._replay: Replay | None = None
-        self._owed: collections.deque[Callable[[], None]] = collections.deque()  # agreed on, and not yet started
+        self._owed: collections.deque[tuple[Launcher, Any]] = collections.deque()  # agreed on, and not yet started
         self._log: list[Op] = []
         self._failure = Vote.NONE
         self._groups: set[CommGroup] = set()
@@ -135,17 +134,20 @@ class RankSync:
     def _launch_next(self, replay: Replay) -> Entry:
         entry = replay.due.popleft()
         if replay.of is self._pass:
-            replay.of.add(entry)
+            replay.of.entries.append(entry)  # which is the forecast's next
         self._launch(entry)
         return entry
 
     def _launch(self, *entries: Entry) -> None:
+        owed = self._owed
         for _, _, agreed, launcher in entries:
             if agreed is not None and launcher is not None:
-                self._owed += [functools.partial(launcher.start, item) for item in launcher.plan(agreed)]
-        while self._owed:
-            self._owed[0]()
-            self._owed.popleft()
+                for item in launcher.plan(agreed):
+                    owed.append((launcher, item))
+        while owed:
+            launcher, item = owed[0]
+            launcher.start(item)
+            owed.popleft()
 
     def _drain(self) -> None:
         """Starts all that the other ranks may start before their next exchange."""

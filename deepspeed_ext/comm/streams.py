@@ -42,12 +42,18 @@ class Streams:
         """Waits for reductions, and copies them into the stores."""
         return torch.Stream(self._device) if self.exist else None
 
+    @functools.cached_property
+    def _so_far(self) -> Any:
+        """A wait takes an event as it is at that moment, so one serves for all."""
+        return torch.Event(self._device)
+
     def run_beside(self, stream: Any, work: Callable[[], object]) -> Wait:
         """After all that is queued so far. The result makes the then current stream wait for it, but not the host."""
         if not self.exist:
             work()
-            return lambda: None
-        stream.wait_event(self.record())
+            return _nothing
+        self._so_far.record()
+        stream.wait_event(self._so_far)
         with stream:
             work()
             return self.record().wait
@@ -75,3 +81,7 @@ class Streams:
         if tensor is not None:
             tensor.record_stream(self._backward)
         return self._backward
+
+
+def _nothing() -> None:
+    pass
