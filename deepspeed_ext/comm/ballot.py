@@ -86,7 +86,7 @@ def decide(own: Vote, tally: Tally, has_summoned: bool) -> Move:
     may_go_alone = own & CAN_GO_ALONE and (has_summoned or Vote.LATE not in votes)
     without_others = Move.GO_ALONE if may_go_alone else Move.ASK_AGAIN
     if tally.is_void:
-        if has_summoned and Vote.NEEDS_ALL in own:
+        if has_summoned and own & (Vote.NEEDS_ALL | Vote.JOINED):
             return Move.GIVE_UP
         is_behind = Vote.OWES_BACKWARD | Vote.BEGAN_BACKWARD in votes
         if not is_behind or (own & CAN_GO_ALONE and not tally.same_foreign):

@@ -25,6 +25,17 @@ _ADVICE = {
 }
 
 
+def describe_absence(op: Op) -> RankMismatchError:
+    """For a rank whose peers are held up at a later point."""
+    if op.kind is Kind.JOIN:
+        return RankMismatchError(
+            "This rank is through with its batches in engine.join(), but the others wait for it in a collective of the "
+            "program's, such as an all_reduce of the loss or SyncBatchNorm's. Take that out of the block, or give "
+            "every rank the same number of batches."
+        )
+    return RankMismatchError(f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`.")
+
+
 def describe_mismatch(
     hosts: Hosts, collect: Callable[[Any], list[Any]], started: int, log: list[Op]
 ) -> DeepSpeedExtError:

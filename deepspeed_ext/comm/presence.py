@@ -228,11 +228,14 @@ class Presence:
 
     def summon_if_in_vain(self, own: Status, waited: float) -> None:
         """For a rank that waits in an exchange."""
-        if not own.votes & _MINDS_ABSENCE and Vote.OWES_BACKWARD not in own.standing:
+        is_joined = Vote.JOINED in own.votes and waited > PATIENCE
+        if not own.votes & _MINDS_ABSENCE and Vote.OWES_BACKWARD not in own.standing and not is_joined:
             return
         found, why = self._find_absent(own), Vote.NONE
         if found is None or not _awaits_backward_of(own, found[1]):
-            if found is not None and own.votes & _MINDS_ABSENCE and self._are_all_held_up(own, *found):
+            # A joined rank minds only a collective. At a call, the caller gets the error.
+            minds = own.votes & _MINDS_ABSENCE or (is_joined and found and not _has_passed(own, found[1]))
+            if found is not None and minds and self._are_all_held_up(own, *found):
                 self._found = _Absence(own, found[0], is_late=False)
             elif (late := self._find_late(own, waited)) is not None:
                 self._found, why = _Absence(own, late, is_late=True), Vote.LATE

@@ -12,7 +12,7 @@ from .ballot import Move, Tally, decide
 from .foreign import ForeignCollectives
 from .group import CommGroup
 from .hosts import Hosts
-from .mismatch import describe_mismatch
+from .mismatch import describe_absence, describe_mismatch
 from .ops import CAN_GO_ALONE, Agreed, Kind, Op, Vote
 from .presence import Presence
 from .schedule import Entry, Fit, Launcher, Part, Pass, Replay, Schedules
@@ -220,9 +220,7 @@ class RankSync:
             if move in (Move.GO_ON, Move.GO_ALONE) or (move is Move.TELL_JOINED and Vote.JOINED in offer.votes):
                 return self._go_alone(tally.votes)
             if move is Move.GIVE_UP:
-                raise RankMismatchError(
-                    f"Only some ranks went to {op}. Every rank must: do it outside `if rank == 0:`."
-                )
+                raise describe_absence(op)
             if move is Move.TELL_JOINED:
                 self._tell_joined(op)
             elif move is Move.CATCH_UP and self._replay is not None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import EACH_STORAGE, STAGES, Net, Setup, initialize, micro_step, rank, seeded, sgd, train
 
+from deepspeed_ext.comm import presence
 from deepspeed_ext.errors import RankMismatchError
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(2, 3)]
@@ -84,3 +85,13 @@ def test_a_call_that_needs_the_program_of_a_rank_that_is_through(shared_path):
             with pytest.raises(RankMismatchError, match=r"save_checkpoint.*every rank"):
                 engine.save_checkpoint(shared_path)
     follow(Setup(3).twin(), (1, 0, 0)).assert_weights(engine)
+
+
+def test_a_rank_that_is_through_raises_when_the_others_wait_in_the_programs_collective(monkeypatch):
+    monkeypatch.setattr(presence, "PATIENCE", 0.1)
+    engine = Setup(2).engine()
+    if rank() == 0:
+        with pytest.raises(RankMismatchError, match="wait for it in a collective"), engine.join():
+            pass
+    torch.distributed.barrier()
+    Setup(2).twin().train(1).assert_weights(train(engine, 1))
