@@ -51,13 +51,14 @@ FOR_THE_PLAN = """
     _C._distributed_c10d.FakeWork ops.aten._to_copy ops.aten._grouped_mm
 """.split()
 OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
-OF_SCHEDULERS = ["_last_lr", "_schedulers"]
+OF_SCHEDULERS = ["_last_lr", "_schedulers", "optimizer.step._wrapped_by_lr_sched", "optimizer._opt_called"]
 
 
 def check(names: list[str] = PRIVATE_NAMES) -> None:
     optimizer = torch.optim.SGD([torch.empty(0, device="cpu")])
     schedulers = torch.optim.lr_scheduler
     scheduler = schedulers.ChainedScheduler([schedulers.ConstantLR(optimizer)])
+    note_step(optimizer)
     for owner, own in ((torch, names), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
         for name in own:
             try:
@@ -253,6 +254,15 @@ def per_group_lists(scheduler: Any) -> Iterator[tuple[Any, str]]:
         yield from per_group_lists(inner)
     for name in ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"):
         yield scheduler, name
+
+
+def is_schedulers_wrapper(step: Any) -> bool:
+    """A scheduler wraps its optimizer's `step`, to warn if it is stepped first."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def note_step(optimizer: Any) -> None:
+    optimizer._opt_called = True
 
 
 def start_all_gather(group: Any, output: torch.Tensor, own: torch.Tensor) -> Any:

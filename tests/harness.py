@@ -23,6 +23,8 @@ from torch.utils.checkpoint import checkpoint
 import deepspeed_ext
 from deepspeed_ext.comm.group import CommGroup
 from deepspeed_ext.compat.names import is_before
+from deepspeed_ext.reduction.gather import gather_one
+from deepspeed_ext.runtime.stages.base import ExtendedOptimizer
 
 DEVICE = torch.device(get_accelerator().device_name())
 GROUP_TIMEOUT = int(os.environ.get("GROUP_TIMEOUT", 90))
@@ -272,8 +274,6 @@ class Twin:
         return {name: self.grad(name) for name, param in self.params.items() if param.requires_grad}
 
     def step(self):
-        for name, grad in self.grads().items():
-            self.params[name].grad = grad
         self.norm = torch.nn.utils.clip_grad_norm_(self.params.values(), self.setup.clip or torch.inf).item()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -314,7 +314,13 @@ def is_whole(param):
 
 
 def masters_by_parameter(optimizer):
-    if isinstance(optimizer, FP16_UnfusedOptimizer):
+    if isinstance(optimizer, ExtendedOptimizer):  # whose `safe_*` calls would add what has been written to the weights
+        masters = optimizer._stage.masters
+        for param, part in masters.parts.items():
+            with masters.in_memory(part.flat, write=False):
+                whole = gather_one(part.layout, part.of(masters.flats[part.flat]), DEVICE)
+            yield param, whole
+    elif isinstance(optimizer, FP16_UnfusedOptimizer):
         for group, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
             yield from zip(group, masters, strict=True)
     elif isinstance(optimizer, FP16_Optimizer):

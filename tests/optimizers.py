@@ -1,4 +1,4 @@
-"""Real optimizers that depend on shapes. Each function takes a model's parameters."""
+"""Real optimizers, most of which depend on shapes. Each function takes a model's parameters."""
 
 import warnings
 
@@ -95,3 +95,15 @@ def prodigy(params):
 
 NEED_SHAPES = [muon, adafactor, hf_adafactor, galore, lamb, shampoo, soap, other_muon]
 COUPLE = [prodigy, lamb_with_global_norm]
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=0.01, eps=0.03, weight_decay=0.5)
+
+
+def amsgrad(params):
+    return torch.optim.AdamW(params, lr=0.01, eps=0.03, weight_decay=0.5, amsgrad=True)
+
+
+def decaying_sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.5, weight_decay=0.3)

@@ -35,3 +35,16 @@ LOSSES = {
     "twice through": lambda model, data: model(model(data.randn(2, 6))).square().mean(),
     "penalised": lambda model, data: plain(model, data) + penalty(model, data),
 }
+
+
+class Experts(nn.Module):
+    """All ranks use the first expert until a schedule has settled, and then stop. No rank ever uses the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.experts = nn.Linear(5, 7), nn.ModuleList(nn.Linear(7, 3) for _ in range(4))
+
+    def forward(self, data):
+        x = self.shared(data.randn(2, 5, dtype=self.shared.bias.dtype)).tanh()
+        chosen = 0 if data.number in (0, 1, 2, 3, 4, 8) else 1 + (data.number == 6 and data.rank == 1)
+        return (self.experts[chosen](x).float() - 1).square().mean()

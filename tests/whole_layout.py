@@ -22,7 +22,7 @@ def train_together(engine, twin, updates, start=0, loss_of=lambda model, data: m
         engine.backward(loss_of(engine, batch(number)))
         if engine.is_gradient_accumulation_boundary():
             for name, grad in engine.grads.items():
-                twin.params[name].grad = grad.float().clone() if twin.params[name].requires_grad else None
+                twin.params[name].grad = grad.float().clone() if grad.any() else None  # or no rank has used it
             twin.optimizer.step()
             twin.optimizer.zero_grad()
         engine.step()

@@ -78,7 +78,7 @@ class Load:
 
     def __init__(self, engine: DeepSpeedEngine, masters: Masters, ranks: Ranks, options: Options) -> None:
         self._engine, self._masters, self._ranks, self._options = engine, masters, ranks, options
-        self._state: reshard.FlatState | reshard.WholeState | None = None
+        self._state: reshard.FlatState | reshard.UncutState | reshard.WholeState | None = None
         self._saved: Saved | None = None
 
     def run(self, load_dir: Path, tag: str) -> tuple[str, dict[str, Any]]:
@@ -134,7 +134,7 @@ class Load:
         if survey.with_state and whole_format.KEY in saved.optimizer(saved.rank):
             self._state = reshard.WholeState(saved, self._engine.optimizer.whole)
         elif survey.with_state:
-            self._state = reshard.FlatState(saved, self._masters)
+            self._state = reshard.flat_state(saved, self._masters, self._engine.optimizer)
         survey.check_model()
 
     def _load_as_saved(self) -> tuple[str, dict[str, Any]]:

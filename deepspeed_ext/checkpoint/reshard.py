@@ -14,12 +14,14 @@ from ..comm.group import CommGroup
 from ..errors import ArgumentError, UnsupportedError
 from ..log import listing, warn
 from ..optim import checkpoint as whole_format
+from ..optim import flat_files
+from ..optim.flat_state import IN_FLAT, Elements
 from ..optim.masters import Masters, Part
 from ..optim.nested import tensors_in
 from ..zero3 import disk
 from ..zero3.params import full_shape, has_partition
 from .fit import check_shapes
-from .saved import Saved, cut
+from .saved import Saved, Span, cut
 
 WITHOUT_STATE = "To load only the weights, pass load_optimizer_states=False"
 _OF_THE_WRAPPER = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
@@ -38,6 +40,30 @@ def _copy(pieces: list[Piece], target: torch.Tensor) -> torch.Tensor:
     return target
 
 
+class _Late:
+    """The parameters that had joined the optimizer after `initialize`. Each rank's record says what it has."""
+
+    def __init__(self, saved: Saved, is_wanted: bool) -> None:
+        self._saved = saved
+        late = flat_files.late_of(record_of(saved, saved.rank)) if is_wanted and saved.has_zero_files else {}
+        self.shapes = {name: torch.Size(each["shape"]) for name, each in late.items()}
+
+    def pieces(self, name: str, start: int, stop: int, key: str | None) -> list[Piece]:
+        """Of the master weights, or of a tensor of the state."""
+        pieces = []
+        for rank in range(self._saved.size):
+            late = flat_files.late_of(record := record_of(self._saved, rank))[name]
+            values, first = record["elements"][name][key] if record and key else late["master"], late["start"]
+            if len(own := values[max(start - first, 0) : max(stop - first, 0)]):
+                pieces.append(Piece(max(first - start, 0), own))
+        return pieces
+
+
+def record_of(saved: Saved, rank: int) -> flat_files.Record | None:
+    flat_files.check_version(record := saved.optimizer(rank).get(flat_files.KEY))
+    return record
+
+
 class Weights:
     """What this rank keeps of each parameter: its master weights, and its partition or all of it."""
 
@@ -46,6 +72,7 @@ class Weights:
     ) -> None:
         self._saved, self._masters = saved, masters
         self._trained = saved.places if from_masters else {}
+        self._late = _Late(saved, from_masters)
         self._of_model: dict[Any, list[Piece]] = {}
         self._of_masters: dict[Part, list[Piece]] = {}
         self._left_on_nvme: dict[str, None] = {}
@@ -61,6 +88,9 @@ class Weights:
                 self._of_model[param] = self._find(name, 0, numel)
             if part := masters.parts.get(param):
                 self._of_masters[part] = self._find(name, part.layout.start, part.layout.stop)
+        for part in masters.late_parts():  # which may lie outside the model
+            if part not in self._of_masters and self._late.shapes.get(part.layout.name) == part.layout.shape:
+                self._of_masters[part] = self._find(part.layout.name, part.layout.start, part.layout.stop)
 
     @torch.no_grad()
     def load(self) -> None:
@@ -73,9 +103,8 @@ class Weights:
         for number, flat in enumerate(self._masters.flats):
             with self._masters.in_memory(number):
                 for part in self._masters.parts_in(number):
-                    if pieces := self._of_masters.get(part, []):
-                        master = part.of(flat) if flat.is_contiguous() else flat.detach()
-                        master.copy_(_copy(pieces, master.new_empty(master.numel())).view(master.shape))
+                    _copy(self._of_masters.get(part, []), part.of(flat))
+        self._masters.are_loaded = True
         if self._left_on_nvme:
             warn(
                 f"the checkpoint lacks the frozen weights that lay on NVMe ({listing(list(self._left_on_nvme), 3)}), "
@@ -88,10 +117,12 @@ class Weights:
             others = {name: torch.Size(shape) for name, shape in (model.get(keys.FROZEN_PARAM_SHAPES) or {}).items()}
         else:
             others = {name: value.shape for name, value in (model["module"] or {}).items() if torch.is_tensor(value)}
-        return others | {name: place.shape for name, place in self._trained.items()}
+        return others | self._late.shapes | {name: place.shape for name, place in self._trained.items()}
 
     def _find(self, name: str, start: int, stop: int) -> list[Piece]:
         saved = self._saved
+        if name in self._late.shapes:
+            return self._late.pieces(name, start, stop, None)
         if name in self._trained:
             spans = saved.spans(name, start, stop)
             return [Piece(each.start - start, saved.masters(each.rank, each.flat)[each.within]) for each in spans]
@@ -109,63 +140,75 @@ class Weights:
 class FlatState:
     """The state of an optimizer that sees flat slices. It can be cut anew if each tensor has a number an element."""
 
-    def __init__(self, saved: Saved, masters: Masters) -> None:
-        self._saved, self._masters = saved, masters
-        own = {part.layout.name for part in masters.parts.values()}
-        if others := sorted(own ^ {name for name, place in saved.places.items() if place.shape.numel()}):
+    def __init__(self, saved: Saved, masters: Masters, groups: list[dict[str, Any]]) -> None:
+        self._saved, self._record, self._late = saved, record_of(saved, saved.rank), _Late(saved, True)
+        parts = {part.layout.name: part for part in masters.parts.values()}
+        trained = {name for name, place in saved.places.items() if place.shape.numel()} | self._late.shapes.keys()
+        newer = {part.layout.name for part in masters.late_parts()} - trained  # which start afresh
+        if others := sorted(parts.keys() - newer ^ trained):
             raise ArgumentError(
                 f"the optimizer that saved trained other parameters: {listing(others)}. {WITHOUT_STATE}"
             )
-        self._inner = saved.inner_state_dict(saved.rank)
-        self._rest = {key: value for key, value in self._inner["state"].items() if not isinstance(key, int)}
-        extras = {key: value for key, value in self._inner.items() if key not in ("state", "param_groups")}
-        for key, value in (extras | self._rest).items():
+        if self._record and not self._record["is_flat"]:
+            raise _cannot_cut(next(iter(self._private_keys()), ""), "is quantized, or has another form of its own")
+        inner = saved.inner_state_dict(saved.rank)
+        self._inner = inner | {"state": {key: v for key, v in inner["state"].items() if not isinstance(key, int)}}
+        extras = {key: value for key, value in inner.items() if key not in ("state", "param_groups")}
+        for key, value in (extras | self._inner["state"]).items():
             self._check_is_shared(key, value)
-        flats = range(len(masters.flats))
-        self._options, self._states = list(map(self._find_options, flats)), list(map(self._find_state, flats))
+        self._sources: dict[tuple[int, int], dict[str, Any]] = {}
+        self._states = {parts[name]: self._find_state(parts[name]) for name in parts if name in trained}
+        self._options = {
+            number: options
+            for number, group in enumerate(groups)
+            if (options := self._find_options([masters.parts[p] for p in group["params"] if p in masters.parts]))
+        }
 
     def load(self, wrapper: Any) -> None:
-        flats = self._masters.flats
-        states = {n: self._build(n) for n, flat in enumerate(flats) if flat.numel() and self._states[n]}
-        wrapper.load_flat_state(self._inner | {"state": states | self._rest}, self._options)
-        for number, flat in enumerate(flats):  # one at a time, where they lie on NVMe
-            with self._masters.in_memory(number):
-                if number not in states and self._states[number]:
-                    wrapper.optimizer.state[flat] = self._build(number)
+        wrapper.load_by_parameter(self._states, self._inner, self._record, self._options)
 
-    def _build(self, number: int) -> dict[str, Any]:
-        size = self._masters.flats[number].numel()
-        return {
-            key: value.joined(size) if isinstance(value, _Elementwise) else copy.deepcopy(value)
-            for key, value in self._states[number].items()
-        }
+    def _private_keys(self) -> list[str]:
+        entries = self._record["entries"].values() if self._record else ()
+        return [key for each in entries for key, value in each.items() if torch.is_tensor(value) and value.ndim]
 
-    def _find_options(self, number: int) -> dict[str, Any]:
-        sources = {self._saved.places[part.layout.name].flat for part in self._masters.parts_in(number)}
+    def _find_options(self, parts: list[Part]) -> dict[str, Any] | None:
+        places = self._saved.places
+        sources = {places[part.layout.name].flat for part in parts if part.layout.name in places}
         groups = [group for group in self._inner["param_groups"] if sources.intersection(group["params"])]
-        if len(groups) != 1:
+        if len(groups) > 1:
             raise ArgumentError(f"the optimizer that saved had other parameter groups. {WITHOUT_STATE}")
-        return copy.deepcopy(groups[0])
+        return copy.deepcopy(groups[0]) if groups else None
 
-    def _find_state(self, number: int) -> dict[str, Any]:
-        saved, parts = self._saved, self._masters.parts_in(number)
-        model_flat = saved.places[parts[0].layout.name].flat
+    def _find_state(self, part: Part) -> dict[str, Any]:
+        saved, (name, start, stop) = self._saved, (part.layout.name, part.layout.start, part.layout.stop)
+        entries = self._record["entries"].get(name) if self._record else None
+        if name in self._late.shapes:
+            late = self._record["elements"][name] if self._record else {}
+            return {
+                key: Elements(late[key].dtype, self._late.pieces(name, start, stop, key))
+                if flat_files.is_in_flat(value)
+                else value
+                for key, value in (entries or {}).items()
+            }
+        own = self._state_of(saved.rank, flat := saved.places[name].flat)
+        shared = {key: IN_FLAT if self._is_elementwise(key, value, flat) else value for key, value in own.items()}
         state = {
-            key: _Elementwise(value.dtype, []) if self._is_elementwise(key, value, model_flat) else value
-            for key, value in saved.state(saved.rank, model_flat).items()
+            key: Elements(own[key].dtype, []) if flat_files.is_in_flat(value) else value
+            for key, value in (shared if entries is None else entries).items()
         }
-        sources: dict[tuple[int, int], dict[str, Any]] = {}
-        for part in parts:
-            for start, rank, flat, within in saved.spans(part.layout.name, part.layout.start, part.layout.stop):
-                if (rank, flat) not in sources:
-                    sources[rank, flat] = saved.state(rank, flat)
-                for key, value in state.items():
-                    found: Any = sources[rank, flat].get(key)
-                    if isinstance(value, _Elementwise) and self._is_elementwise(key, found, flat):
-                        value.pieces.append(Piece(part.offset + start - part.layout.start, found[within]))
-                    elif isinstance(value, _Elementwise) or bool(found != value):
-                        raise _cannot_cut(key, "differs from slice to slice")
+        for first, rank, flat, within in saved.spans(name, start, stop):
+            for key, value in state.items():
+                found: Any = self._state_of(rank, flat).get(key)
+                if isinstance(value, Elements) and self._is_elementwise(key, found, flat):
+                    value.pieces.append(Piece(first - start, found[within]))
+                elif isinstance(value, Elements) or (entries is None and bool(found != value)):
+                    raise _cannot_cut(key, "differs from slice to slice")
         return state
+
+    def _state_of(self, rank: int, flat: int) -> dict[str, Any]:
+        if (rank, flat) not in self._sources:
+            self._sources[rank, flat] = self._saved.state(rank, flat)
+        return self._sources[rank, flat]
 
     def _is_elementwise(self, key: str, value: Any, flat: int) -> bool:
         if not torch.is_tensor(value) or not value.dim():
@@ -185,12 +228,32 @@ class FlatState:
             raise _cannot_cut(key, "holds tensors of its own form")
 
 
-class _Elementwise(NamedTuple):
-    dtype: torch.dtype
-    pieces: list[Piece]
+class UncutState:
+    """The state of flat slices that has a form of its own, for an engine that cuts the parameters as it was cut."""
 
-    def joined(self, size: int) -> torch.Tensor:
-        return _copy(self.pieces, torch.zeros(size, dtype=self.dtype, device="cpu"))
+    def __init__(self, saved: Saved) -> None:
+        self._inner, self._record = saved.inner_state_dict(saved.rank), record_of(saved, saved.rank)
+
+    def load(self, wrapper: Any) -> None:
+        wrapper.load_uncut(self._inner, self._record)
+
+
+def flat_state(saved: Saved, masters: Masters, wrapper: Any) -> FlatState | UncutState:
+    try:
+        return FlatState(saved, masters, wrapper.param_groups)
+    except UnsupportedError:
+        parts = [part for part in masters.parts.values() if part.flat < masters.first_late]
+        is_alike = not masters.on_disk and not saved.has_swap_files and wrapper.fits(saved.optimizer(saved.rank))
+        if is_alike and all(_lies_alike(saved, part) for part in parts):
+            return UncutState(saved)
+        raise
+
+
+def _lies_alike(saved: Saved, part: Part) -> bool:
+    layout = part.layout
+    own = Span(layout.start, layout.group.rank, part.flat, slice(part.offset, part.offset + part.numel))
+    is_known = saved.size == layout.group.size and layout.name in saved.places
+    return is_known and list(saved.spans(layout.name, layout.start, layout.stop)) == [own] * bool(part.numel)
 
 
 def _cannot_cut(key: str, why: str) -> UnsupportedError:
@@ -208,7 +271,7 @@ class WholeState:
         self._own = whole_format.own_part(whole, parts)
 
     def load(self, wrapper: Any) -> None:
-        whole_format.load(wrapper.whole, self._own)
+        wrapper._stage.sharded.load_whole_state(self._own)
 
 
 def load_loss_scale(saved: Saved, wrapper: Any) -> None:
@@ -216,3 +279,4 @@ def load_loss_scale(saved: Saved, wrapper: Any) -> None:
     for key in _OF_THE_WRAPPER:
         if key in state and hasattr(wrapper, key):
             setattr(wrapper, key, state[key])
+    wrapper._stage.load_scale(state)

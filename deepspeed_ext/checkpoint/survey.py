@@ -11,6 +11,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 from ..errors import ArgumentError, UnsupportedError
 from ..optim import checkpoint as whole_format
+from ..optim import flat_files
 from ..zero3 import disk
 from .fit import check_ties
 from .folder import OWN_FILE
@@ -86,6 +87,10 @@ class Survey:
         if saved.has_zero_files != (self._stage > 0):
             raise ArgumentError(f"optimizer state cannot move between stage 0 and the other stages. {WITHOUT_STATE}")
         state = saved.optimizer(saved.rank) if self._stage else saved.model["optimizer"]
+        if state is not None and hasattr(self._wrapper, "train_also"):
+            self._wrapper.train_also(
+                [*flat_files.late_of(state.get(flat_files.KEY)), *(saved.places if self._stage else ())]
+            )
         if state is None:
             if not self._engine.has_moe_layers:  # whose state has files of its own
                 raise ArgumentError(f"the checkpoint has no optimizer state. {WITHOUT_STATE}")
@@ -136,6 +141,7 @@ class Survey:
         paddings = state.get(ALIGNMENT) or [], getattr(wrapper, "round_robin_bit16_padding", [])
         return (
             not on_nvme
+            and wrapper.fits(state)
             and (saved.size, saved_shapes) == (engine.seq_dp_world_size, own_shapes)
             and (keys.ZERO_STAGE in state) == hasattr(wrapper, "partition_gradients")
             and (paddings[0] == paddings[1] or not any(any(group) for each in paddings for group in each))

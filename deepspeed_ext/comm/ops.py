@@ -21,14 +21,15 @@ class Kind(enum.Enum):
     DROP = "drop the gradients with zero_grad()"
     DISCARD = "discard the window"
     CHECK_OVERFLOW = "check the gradients"
+    CLIP = "clip the gradients"
     STEP = "step"
     UPDATE = "update the weights"
     ADD = "add a probe's gradients"
     GATHER_AGAINST = "gather `against` for engine.per_sample()"
     ASSIGN_OWNERS = "give the parameters owners (checksum {})"
-    STEP_OWNED = "step whole parameters"
+    TRAIN = "begin to train {}"
     FINISH_OWNED = "finish the step on whole parameters"
-    READ_STATE = "read the optimizer's {} of {}"
+    CHANGE_STATE = "change the optimizer's state: {}"
     END_FORWARD = "end its forward pass"
     JOIN = "leave engine.join()"
     STAY_JOINED = "wait at the end of engine.join()"
@@ -43,6 +44,7 @@ class Vote(enum.IntFlag):
     HOOKS_BUCKETS = enum.auto()
     HAS_GRADIENTS = enum.auto()
     HAS_STEP_HOOKS = enum.auto()
+    HAS_OPTIMIZER_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
     NEEDS_NORM = enum.auto()  # none has been measured, or the gradients may have changed since
     HAS_COPY = enum.auto()  # the program still refers to values that are about to be replaced

@@ -24,7 +24,7 @@ OF_MODULES_AND_CLASSES = {
         _backward_prologue _backward_epilogue _backward_prologue_per_tensor _forward_prologue _forward_epilogue
         _take_model_step _broadcast_model _configure_optimizer _configure_zero_optimizer _configure_bf16_optimizer
         _configure_fp16_optimizer allreduce_gradients clip_fp32_gradients coalesce_grad_reduction
-        _create_module_forward_pre_hook _create_module_forward_post_hook
+        _create_module_forward_pre_hook _create_module_forward_post_hook _report_progress
         managed_gradient_accumulation zero_optimization_partition_gradients zero_optimization_partition_weights
         _commit_decoupled_checkpoint _checkpoint_tag_validation _optimizer_has_ckpt_event_epilogue
         _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
@@ -36,19 +36,12 @@ OF_MODULES_AND_CLASSES = {
     "runtime.bf16_optimizer:BF16_Optimizer": "update_hp_grads clear_lp_grads _link_all_hp_params",
     "runtime.fp16.fused_optimizer:FP16_Optimizer": "_update_scale",
     "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "_update_scale",
-    "runtime.zero.stage_1_and_2": "all_gather_dp_groups",
     "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """
-        check_overflow _get_preflattened_grad_partition _update_scale _update_model_bit16_weights
-        has_overflow scaled_global_norm unscale_and_clip_grads _link_all_hp_params _create_param_mapping
-        _optimizer_step""",
+        _update_scale has_overflow _link_all_hp_params _create_param_mapping _get_offload_gradient_dict
+        _lazy_init_hp_params_optimizer_state""",
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
-        _optimizer_step
-        _swappable_optimizer_subgroup _release_sub_group _partitioned_params_swap_out _writeback_swap_state
-        _get_fp32_opt_state_partition
-        _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups update_fp32_grad_for_param_vectorized
-        _get_norm_groups _post_step _partition_all_parameters _prepare_fp32_grad_for_sub_group check_overflow
-        _overflow_check_and_loss_scale_update _get_fp32_grad_state_partition _unflatten_partitioned_parameters
-        _update_scale has_overflow unscale_and_clip_grads get_fp32_grad_for_param set_fp32_grad_for_param
+        _swappable_optimizer_subgroup _update_scale has_overflow get_fp32_grad_for_param set_fp32_grad_for_param
+        get_local_fp32_grad_for_param set_local_grad_for_param update_fp32_grad_for_param_vectorized
         get_full_hp_param set_full_hp_param get_local_fp32_param set_local_hp_param""",
     "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
@@ -66,19 +59,17 @@ OF_INSTANCES = {
         _config _global_grad_norm _is_gradient_accumulation_boundary _manual_backward_expected _running_engine_backward
         _running_engine_backward_count _running_engine_step _step_applied _support_torch_style_backward
         _unmanaged_backward_count enable_backward_allreduce losses param_names torch_autocast_z0_gradscaler""",
-    "FP16_Optimizer": "_global_grad_norm _skip_invalid_grad_norm loss_scale_config",
-    "FP16_UnfusedOptimizer": "_global_grad_norm _skip_invalid_grad_norm loss_scale_config",
-    "BF16_Optimizer": "_grad_acc_hooks bf16_groups fp32_groups_gradients fp32_groups_has_gradients",
+    "FP16_Optimizer": "_global_grad_norm loss_scale_config fp16_groups fp32_groups_flat",
+    "FP16_UnfusedOptimizer": "_global_grad_norm loss_scale_config fp16_groups fp32_groups",
+    "BF16_Optimizer": "_grad_acc_hooks bf16_groups bf16_groups_flat fp32_groups_gradients",
     "DeepSpeedZeroOptimizer": """
         _grad_acc_hooks ipg_buckets round_robin_bit16_groups round_robin_bit16_offsets partition_size cpu_offload
-        offload_gradient_dict check_grad_overflow use_grad_accum_attribute averaged_gradients
-        _param_slice_mappings elastic_checkpoint _build_compact_grad_partition_buffer
-        torch_autocast_gradscaler custom_loss_scaler external_loss_scale""",
+        offload_gradient_dict use_grad_accum_attribute averaged_gradients _param_slice_mappings elastic_checkpoint
+        torch_autocast_gradscaler custom_loss_scaler external_loss_scale offloaded_states""",
     "DeepSpeedZeroOptimizer_Stage3": """
         _grad_acc_hooks _leaf_module_hooks ipg_buckets _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        _deferred_grad_scale grad_position offload_optimizer persistent_parameters averaged_gradients
-        _combined_grad_scale _grad_accumulation_dtype
-        torch_autocast_gradscaler custom_loss_scaler external_loss_scale""",
+        grad_position persistent_parameters averaged_gradients _grad_accumulation_dtype offloaded_states
+        next_swappable_fp32_partitioned_groups torch_autocast_gradscaler custom_loss_scaler external_loss_scale""",
     "DeepSpeedZeRoOffload": """
         _prefetch_bucket_sz _max_reuse_distance_in_numel _max_available_parameters_in_numel forward_hooks
         backward_hooks""",
@@ -88,24 +79,20 @@ IN_SOURCE = {
     "runtime.zero.partition_parameters": """
         _external_params ds_id ds_numel ds_persist ds_process_group ds_secondary_tensor ds_shape ds_status ds_tensor
         ds_zero_param_process_group ds_""",
-    "runtime.swap_tensor.optimizer_utils": "swap_params_info unswapped_gradients release_memory purge_state",
+    "runtime.swap_tensor.optimizer_utils": "swap_params_info release_memory",
     "runtime.swap_tensor.partitioned_param_swapper": "available_swap_in_buffers remove_partition_and_release_buffers",
     "runtime.engine": "ds_config",
     "runtime.zero.parameter_offload": "ds_param_alias",
     "runtime.zero.stage3": "ds_grad_is_ready",
     "runtime.utils": "_backward_hook_managers preprocess_once_fn preprocess_per_tensor_fn",
     "runtime.bf16_optimizer": "_hp_grad _global_grad_norm",
-    "runtime.zero.stage_1_and_2": "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state",
+    "runtime.pipe.module": "ds_pipe_replicated",
+    "utils.tensor_fragment": "_hp_mapping get_full_hp_param set_full_hp_param get_full_hp_grad set_full_hp_grad",
 }
 SINCE = {
-    "0.19.8": {"": "DualPipeVEngine", "runtime.zero.stage3": "is_optimized_parameter is_invalid_grad_norm"},
-    "0.20": {
-        "runtime.engine": "_destroyed",
-        "runtime.bf16_optimizer": "_relink_hp_params_optimizer_state",
-        "runtime.zero.stage3": "_grad_scale_for_cpu_adam _move_state_to_backup_optimizer",
-    },
+    "0.19.8": {"": "DualPipeVEngine", "runtime.zero.stage3": "is_optimized_parameter"},
+    "0.20": {"runtime.engine": "_destroyed"},
     "0.20.3": {"runtime.engine": "_replicated_kv_reducers"},
-    "0.20.4": {"runtime.fp16.unfused_optimizer": "_shared_grads_norm"},
 }
 
 

@@ -27,21 +27,33 @@ class NonFinite(NamedTuple):
 class GradNormResult(NamedTuple):
     layouts: list[ShardLayout]
     table: torch.Tensor  # of the stores as this rank has them, loss-scaled
-    norm: float  # of what this rank's data-parallel group holds, loss-scaled
+    norm: float  # of the whole model's gradient, loss-scaled
     is_finite: bool  # on all ranks
 
 
-def measure_norm(window: Window, model_parts: CommGroup | None, detailed: bool) -> GradNormResult:
-    """Measured now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
-    reduced, group = window.reducer.reduced, window.comm.group
-    if detailed or (table := reduced.known_squares(window.layouts)) is None:
-        table = measure(list(reduced.filled(window.layouts).values()), window.comm, detailed)
-    squares = group.total(table[:, SQUARES].sum().reshape(1))
-    everywhere = squares if model_parts is None else model_parts.total(squares)
-    own, overall = torch.cat([squares, everywhere]).tolist()
-    stores = reduced.filled(window.layouts)
-    replicas = group.size if stores and next(iter(stores)).replicated else 1
-    return GradNormResult(list(stores), table, math.sqrt(own / replicas), math.sqrt(overall) <= _LARGEST_FLOAT)
+class NormMeter:
+    """Owns each layout's share in the norm, which counts every element of the model once."""
+
+    def __init__(self, window: Window, model_parts: CommGroup | None) -> None:
+        self._window, self._model_parts = window, model_parts
+        self._layouts: list[ShardLayout] | None = None
+
+    def measure(self, detailed: bool) -> GradNormResult:
+        """Now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
+        comm, reduced = self._window.comm, self._window.reducer.reduced
+        if (layouts := reduced.filled_of(self._window.layouts)) != self._layouts:
+            shares = [each.counts_in_norm / (each.group.size if each.replicated else 1) for each in layouts]
+            self._layouts, self._shares = (
+                layouts,
+                torch.tensor(shares, dtype=torch.float64, device="cpu").to(comm.device),
+            )
+        if reduced.factor != 1:
+            reduced.hand_out()
+        if detailed or (table := reduced.known_squares(layouts)) is None:
+            table = measure(list(map(reduced.unclipped().__getitem__, layouts)), comm, detailed)
+        squares = comm.group.total((table[:, SQUARES] * self._shares).sum().reshape(1))  # NaN counts with any share
+        norm = math.sqrt((squares if self._model_parts is None else self._model_parts.total(squares)).item())
+        return GradNormResult(layouts, table, norm, norm <= _LARGEST_FLOAT)
 
 
 def trace_nonfinite(window: Window, result: GradNormResult, rank_syncs: list[RankSync]) -> list[NonFinite]:

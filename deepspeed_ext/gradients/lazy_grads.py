@@ -115,6 +115,9 @@ class LazyGradView(ParamGradView):
         self._note_edit(layouts)
 
     def _show(self, layout: ShardLayout) -> None:
+        if layout not in self._placeholders:
+            self._placeholders[layout] = Placeholder.of(layout.shape, torch.float32, self.window.comm.device)
+            self._dtypes |= {layout: layout.param.dtype} if layout.param.dtype != torch.float32 else {}
         if (lazy := self._lazy.get(layout)) is None:
             lazy = self._lazy[layout] = LazyTensor.of(_Gradient(self, layout), self._placeholders[layout])
             self._sources.append(weakref.ref(lazy.source))  # type: ignore[arg-type]

@@ -27,9 +27,11 @@ class ParamGradView:
 
     def show(self) -> None:
         for layout in self._layouts if self._in_grad in (InGrad.LOCAL, InGrad.ALL) else ():
-            tensor = self._reduced.get(layout) if self._in_grad is InGrad.ALL else None
+            tensor = (
+                self._reduced.get(layout) if self._in_grad is InGrad.ALL and self._reduced.is_used(layout) else None
+            )
             tensor = self._local.get(layout) if tensor is None else tensor
-            if tensor is not None and tensor.dtype == layout.param.dtype and layout not in self._withheld:
+            if tensor is not None and layout.param.grad_dtype in (tensor.dtype, None) and layout not in self._withheld:
                 layout.param.grad = self._shown[layout] = tensor
                 self._versions[layout] = version_of(tensor)
 

@@ -37,9 +37,6 @@ class Storage(Stores):
     def publish(self) -> None:
         """All stores are filled: let whoever else reads them know."""
 
-    def before_update(self) -> None:
-        """The gradients are final, and ours is the last look at the stores."""
-
     def release(self) -> None:
         """The window is over."""
 

@@ -1,1 +1,1 @@
-"""Steps an unmodified optimizer on whole parameters that lie in shards. Knows nothing of ZeRO."""
+"""Steps the program's optimizer on master weights that lie in shards. Knows nothing of ZeRO."""

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import ArgumentError, UnsupportedError
 from ..log import listing
-from .nested import rebuilt, tensors_in
+from .nested import is_for_device, rebuilt, tensors_in
 from .split_step import Address, places_in
 from .tree import is_state, per_param_keys
 from .whole import WholeOptimizer
@@ -25,6 +25,11 @@ Saved = dict[str, Any]
 
 def save(whole: WholeOptimizer) -> Saved:
     """This rank's part. Like any `state_dict`, it refers to the live tensors."""
+    with whole.shown():
+        return _save(whole)
+
+
+def _save(whole: WholeOptimizer) -> Saved:
     places, states = places_in(whole.tree), whole.tree.states(whole.own.values())
     shared = {(path, key): places[path][key] for path, key in _shared_addresses(whole) if key in places.get(path, ())}
     names = {id(param): _PARAMETER + layout.name for layout, param in whole.own.items()}
@@ -88,6 +93,11 @@ def _is_parameter(value: Any) -> bool:
 
 
 def load(whole: WholeOptimizer, saved: Saved) -> None:
+    with whole.shown():
+        _load(whole, saved)
+
+
+def _load(whole: WholeOptimizer, saved: Saved) -> None:
     states, shared = copy.deepcopy((saved["state"], saved["shared"]))
     own = {_PARAMETER + layout.name: param for layout, param in whole.own.items()}
     for value in (value for value in shared.values() if isinstance(value, dict)):
@@ -125,7 +135,6 @@ def _has_keys(table: Any, ids: set[int]) -> bool:
 
 
 def _move(state: Any, device: torch.device, group: dict[str, Any]) -> None:
-    """As in torch, a step count stays on the host unless a kernel reads it."""
     for path, tensor in tensors_in(state):
-        if path[-1:] != ("step",) or group.get("fused") or group.get("capturable"):
+        if is_for_device(path[-1] if path else None, group):
             tensor.data = tensor.to(device)

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -23,47 +23,90 @@ class Part(NamedTuple):
     def placed(cls, layout: ShardLayout) -> "Part":
         assert layout.placement is not None
         flat, offset, size = layout.placement
-        return cls(layout, flat, max(offset + layout.start - layout.group.rank * size, 0))
+        return cls(layout, flat, min(max(offset + layout.start - layout.group.rank * size, 0), size))
+
+    @property
+    def numel(self) -> int:
+        return self.layout.stop - self.layout.start
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A view of these elements in the flat tensor, or in a gradient or optimizer state of its shape."""
-        return tensor.detach().view(-1)[self.offset : self.offset + self.layout.stop - self.layout.start]
+        """A view of these elements in the flat tensor, or in an optimizer state of its shape."""
+        return tensor.detach().view(-1)[self.offset : self.offset + self.numel]
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        """These elements of a tensor that has the parameter's shape."""
+        return whole.detach().reshape(-1)[self.layout.start : self.layout.stop]
 
 
 class Masters:
-    """Says where each parameter's master weights lie. `in_memory(flat)` is a block in which they can be edited."""
+    """Says where each parameter's master weights lie, and where the model has them. Here nothing is on disk."""
 
     def __init__(
-        self,
-        flats: Sequence[torch.Tensor] = (),
-        parts: Iterable[Part] = (),
-        in_memory: Callable[[int], contextlib.AbstractContextManager[Any]] = lambda flat: contextlib.nullcontext(),
-        on_disk: Iterable[int] = (),
+        self, flats: Sequence[torch.Tensor] = (), parts: Iterable[Part] = (), buffers: Sequence[torch.Tensor] = ()
     ) -> None:
-        self.flats, self.in_memory, self.on_disk = flats, in_memory, frozenset(on_disk)
-        self.parts = {part.layout.param: part for part in parts}
+        """`buffers` has, for each flat tensor, the model's weights of all ranks, if the parameters are views of one."""
+        self.flats, self.buffers = list(flats), dict(enumerate(buffers))
+        self.parts: dict[torch.Tensor, Part] = {}
+        self.on_disk: frozenset[int] = frozenset()
+        self.are_loaded = False  # from a checkpoint, and the model's weights are yet to follow
+        self.first_late = len(self.flats)  # later ones hold parameters that have joined the optimizer since
         self._parts_by_flat: list[list[Part]] = [[] for _ in flats]
-        for part in self.parts.values():
-            self._parts_by_flat[part.flat].append(part)
+        self._add_parts(parts)
+
+    def add(self, flat: torch.Tensor, parts: Iterable[Part], buffer: torch.Tensor | None) -> None:
+        if buffer is not None:
+            self.buffers[len(self.flats)] = buffer
+        self.flats.append(flat)
+        self._parts_by_flat.append([])
+        self._add_parts(parts)
 
     def parts_in(self, flat: int) -> list[Part]:
         return self._parts_by_flat[flat]
 
-    def shards(self, flats: Sequence[torch.Tensor]) -> dict[ShardLayout, torch.Tensor]:
-        """Each parameter's elements in `flats`, which are laid out as the masters are."""
-        return {part.layout: part.of(flats[part.flat]) for part in self.parts.values()}
+    def late_parts(self) -> list[Part]:
+        return list(itertools.chain(*self._parts_by_flat[self.first_late :]))
+
+    def shards(self) -> dict[ShardLayout, torch.Tensor]:
+        return {part.layout: part.of(self.flats[part.flat]) for part in self.parts.values()}
+
+    def in_memory(
+        self, flat: int, write: bool = True, in_turn: bool = False
+    ) -> contextlib.AbstractContextManager[object]:
+        """A block in which a flat tensor and its state can be used. `in_turn`: all on disk are taken in order."""
+        return contextlib.nullcontext()
+
+    def weight_of(self, part: Part) -> tuple[torch.Tensor | None, int]:
+        """The tensor in which the model has these elements, and where they begin. None if that is on disk."""
+        return part.layout.param.data, part.layout.start
+
+    def editing_weight(self, part: Part) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """Yields that tensor, wherever it is kept."""
+        return contextlib.nullcontext(part.layout.param.data)
+
+    def own_weights(self, part: Part) -> torch.Tensor:
+        """The model's values of these elements, for reading."""
+        return part.within(part.layout.param)
+
+    def merged(self, part: Part) -> torch.Tensor:
+        """The masters, but for what the program has written. Elements that round to the weight keep their digits."""
+        master = part.of(self.flats[part.flat])
+        weights = self.own_weights(part).to(master.device)
+        if weights.shape != master.shape:  # it has been resized, or offloaded
+            return master.clone()
+        return torch.where(master.to(weights.dtype) == weights, master, weights.to(master.dtype))
 
     @torch.no_grad()
-    def take_over(self, params: Iterable[torch.Tensor], written: Callable[[Part], torch.Tensor]) -> None:
-        """Copies what the program has written. Elements that round to the written value keep their fp32 digits."""
-        parts = sorted((self.parts[param] for param in params if param in self.parts), key=lambda part: part.flat)
-        for flat, members in itertools.groupby(parts, lambda part: part.flat):
+    def take_over(self, parts: Iterable[Part]) -> None:
+        """Copies what the program has written, as the next update would."""
+        for flat, members in itertools.groupby(sorted(parts, key=lambda part: part.flat), lambda part: part.flat):
             with self.in_memory(flat):
                 for part in members:
-                    tensor = self.flats[flat]
-                    master = part.of(tensor) if tensor.is_contiguous() else tensor.detach()  # then of one parameter
-                    values = written(part).to(master.device).view(master.shape)
-                    master.copy_(torch.where(master.to(values.dtype) == values, master, values))
+                    part.of(self.flats[flat]).copy_(self.merged(part))
+
+    def _add_parts(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            self.parts[part.layout.param] = part
+            self._parts_by_flat[part.flat].append(part)
 
 
 def side_by_side(
@@ -71,10 +114,11 @@ def side_by_side(
     groups: Sequence[Sequence[torch.Tensor]],
     flats: Sequence[torch.Tensor],
     owners: CommGroup | None = None,
+    first: int = 0,
 ) -> Iterator[Part]:
     """The parts of parameters that are laid end to end in each group, which is then cut evenly among `owners`."""
     layout_of = {layout.param: layout for layout in layouts}
-    for number, (params, flat) in enumerate(zip(groups, flats, strict=True)):
+    for number, (params, flat) in enumerate(zip(groups, flats, strict=True), first):
         offset = 0
         for layout in filter(None, map(layout_of.get, params)):
             placement = Placement(number, offset, flat.numel())

@@ -4,7 +4,6 @@
 """
 
 import copy
-import functools
 import random
 import types
 from collections import OrderedDict
@@ -23,28 +22,18 @@ _LARGEST_COPY = 1 << 20
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 
 
-Hooks = Mapping[str, tuple[list[Any], list[Any]]]  # by member: those before its step, and those after
-
-
-def miniature(
-    tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor], hooks: Hooks, with_state: bool = True
-) -> OptimizerTree:
-    """Copies the groups in which some parameter has a substitute. The copy gets copies of `hooks`, and no others."""
+def miniature(tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor]) -> OptimizerTree:
+    """Copies the groups in which some parameter has a substitute. The copy has no hooks."""
     for member in tree.members.values():
         if hasattr(member, "__del__"):
             raise TypeError(f"{type(member).__name__} holds resources that a copy would share")
-    copier = _Copier(tree, substitutes, with_state)
+    copier = _Copier(tree, substitutes)
     for member in tree.members.values():
         copied = vars(copier.copy(member))
         for name, value in vars(member).items():
             if name not in ("step", "zero_grad"):  # a scheduler's wrapper, and the engine's
                 copied[name] = OrderedDict() if is_hook_table(name, value) else copier.copy(value)
     small = OptimizerTree(copier.copy(tree.root))
-    for path, (before, after) in hooks.items():
-        for hook in before:
-            small.members[path].register_step_pre_hook(copier.copy_hook(hook))
-        for hook in after:
-            small.members[path].register_step_post_hook(copier.copy_hook(hook))
     small.keep_only(set(substitutes.values()))
     for member in small.members.values():
         member.param_groups[:] = [group for group in member.param_groups if group["params"]]
@@ -52,7 +41,7 @@ def miniature(
 
 
 class _Copier:
-    def __init__(self, tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor], with_state: bool) -> None:
+    def __init__(self, tree: OptimizerTree, substitutes: Mapping[torch.Tensor, torch.Tensor]) -> None:
         params = [param for group in tree.groups().values() for param in group["params"]]
         absent = {param: torch.nn.Parameter(torch.empty(0)) for param in params if param not in substitutes}
         self._known: dict[int, Any] = {id(param): other for param, other in {**absent, **substitutes}.items()}
@@ -61,25 +50,10 @@ class _Copier:
         self._depth = 0
         for path, table in tree.tables().items():
             if is_state(path):
-                self._copy_state(table, substitutes if with_state else {})
+                self._copy_state(table, substitutes)
 
     def copy(self, value: Any) -> Any:
         return rebuilt(value, self._copy_leaf, self._known, always=True)
-
-    def copy_hook(self, hook: Any) -> Any:
-        """Copies what a hook refers to as well, so that its counters and lists stay as they are."""
-        if isinstance(hook, functools.partial):
-            return functools.partial(self.copy_hook(hook.func), *self.copy(hook.args), **self.copy(hook.keywords))
-        if isinstance(hook, types.MethodType):
-            return types.MethodType(self.copy_hook(hook.__func__), self.copy(hook.__self__))
-        if not isinstance(hook, types.FunctionType):
-            return self._copy_helper(hook)
-        scope = hook.__globals__
-        scope = scope | {name: self.copy(scope[name]) for name in scope.keys() & set(hook.__code__.co_names)}
-        cells = tuple(types.CellType(self.copy(cell.cell_contents)) for cell in hook.__closure__ or ())
-        copied = types.FunctionType(hook.__code__, scope, hook.__name__, self.copy(hook.__defaults__), cells)
-        copied.__kwdefaults__ = self.copy(hook.__kwdefaults__)
-        return copied
 
     def _copy_state(self, table: dict[Any, Any], substitutes: Mapping[torch.Tensor, torch.Tensor]) -> None:
         """A constructor may have made state already. If it cannot be shrunk, the optimizer must make it anew."""
@@ -120,7 +94,7 @@ class _Copier:
 
 def _shrunk(state: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
     """Repeats the first elements, which keeps a mask's density."""
-    if param.is_meta or not state.numel():
+    if not state.numel():
         return torch.zeros_like(param.detach(), dtype=None if state.is_floating_point() else state.dtype)
     first = state.detach().reshape(-1)[: param.numel()].nan_to_num().to(param.device)
     values = first.repeat(-(-param.numel() // len(first)))[: param.numel()].view(param.shape)

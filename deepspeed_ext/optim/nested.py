@@ -59,3 +59,18 @@ def rebuilt(value: Any, convert: Callable[[Any], Any], known: dict[int, Any], al
         result = deque(after, value.maxlen) if isinstance(value, deque) else type(value)(after)
     known[id(value)] = result
     return result
+
+
+def placed(key: Any, value: Any, device: torch.device, group: dict[str, Any]) -> Any:
+    """A copy of one entry of a parameter's state, on `device`."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device if is_for_device(key, group) else "cpu", copy=True)
+    value = copy.deepcopy(value)
+    for _, tensor in tensors_in(value):
+        tensor.data = tensor.to(device)
+    return value
+
+
+def is_for_device(key: Any, group: dict[str, Any]) -> bool:
+    """As in torch, a step count stays on the host unless a kernel reads it."""
+    return bool(key != "step" or group.get("fused") or group.get("capturable"))

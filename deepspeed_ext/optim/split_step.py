@@ -6,7 +6,7 @@ call starts from the values that the step began with, and what any call wrote ho
 
 import contextlib
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -43,10 +43,10 @@ class SplitStep:
         self._start = self._read()
         self._written: dict[Address, _Value] = {}
 
-    def call(self, params: Collection[torch.Tensor]) -> None:
+    def call(self, params: Collection[torch.Tensor], method: Callable[[], object]) -> None:
         try:
-            with self._tree.showing_only(params):
-                self._tree.root.step()
+            with self._tree.showing({param: param for param in params}):
+                method()
         finally:
             self._written |= self.undo()
 

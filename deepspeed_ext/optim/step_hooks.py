@@ -2,32 +2,36 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-_FOR_ALL = (register_optimizer_step_pre_hook, register_optimizer_step_post_hook)
+Hooks = list[tuple[Any, Any]]  # each with the optimizer that it is for
 
 
-def step_hooks_of(optimizer: Any) -> tuple[list[Any], list[Any]]:
-    """The program's hooks before and after the step, in torch's order. Our own may run any number of times."""
-    before, after = (list(_table_of(register).values()) for register in _FOR_ALL)
-    if _takes_hooks(optimizer):
-        before += _table_of(optimizer.register_step_pre_hook).values()
-        after[:0] = _table_of(optimizer.register_step_post_hook).values()
-    return list(filter(_is_the_programs, before)), list(filter(_is_the_programs, after))
+def _table_of(register: Callable[[Any], Any]) -> Any:
+    with register(None) as handle:
+        return handle.hooks_dict_ref()
 
 
-def _is_the_programs(hook: Any) -> bool:
-    return not str(getattr(hook, "__module__", "")).startswith("deepspeed_ext.")
+_FOR_ALL = _table_of(register_optimizer_step_pre_hook), _table_of(register_optimizer_step_post_hook)
 
 
-def run_step_hooks(optimizer: Any) -> None:
-    """Around a step that does nothing."""
-    if _takes_hooks(optimizer):
-        torch.optim.Optimizer.profile_hook_step(lambda *args, **kwargs: None)(optimizer)
+def step_hooks_of(members: Iterable[Any]) -> tuple[Hooks, Hooks]:
+    """The program's hooks before and after the step, in torch's order. `members` begins with the outermost."""
+    before: Hooks = []
+    after: Hooks = []
+    for member in filter(_takes_hooks, members):
+        own = _own_tables(member)
+        before += [(hook, member) for hook in (*_FOR_ALL[0].values(), *own[0].values()) if _is_the_programs(hook)]
+        after[:0] = [(hook, member) for hook in (*own[1].values(), *_FOR_ALL[1].values()) if _is_the_programs(hook)]
+    return before, after
+
+
+def run_hooks(hooks: Hooks) -> None:
+    for hook, optimizer in hooks:
+        hook(optimizer, (optimizer,), {})
 
 
 def is_hook_table(name: str, value: Any) -> bool:
@@ -36,8 +40,9 @@ def is_hook_table(name: str, value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def without_hooks_for_all_optimizers() -> Iterator[None]:
-    tables = [(table, dict(table)) for table in map(_table_of, _FOR_ALL)]
+def without_step_hooks(members: Iterable[Any]) -> Iterator[None]:
+    own = (table for member in filter(_takes_hooks, members) for table in _own_tables(member))
+    tables = [(table, dict(table)) for table in (*_FOR_ALL, *own)]
     for table, _ in tables:
         table.clear()
     try:
@@ -47,11 +52,14 @@ def without_hooks_for_all_optimizers() -> Iterator[None]:
             table.update(hooks)
 
 
+def _own_tables(optimizer: Any) -> tuple[Any, Any]:
+    return _table_of(optimizer.register_step_pre_hook), _table_of(optimizer.register_step_post_hook)
+
+
+def _is_the_programs(hook: Any) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("deepspeed_ext.")
+
+
 def _takes_hooks(optimizer: Any) -> bool:
     """A class that only wraps others may never have called `Optimizer.__init__`."""
     return any(is_hook_table(name, value) for name, value in vars(optimizer).items())
-
-
-def _table_of(register: Callable[[Any], Any]) -> Any:
-    with register(None) as handle:
-        return handle.hooks_dict_ref()

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .nested import rebuilt
-from .step_hooks import is_hook_table, step_hooks_of
+from .step_hooks import is_hook_table
 
 Group = dict[str, Any]
 _BY_ID = "[id]"  # ends the path of a table whose keys are the ids of parameters
@@ -35,6 +34,10 @@ class OptimizerTree:
         kind = type(self.root)
         is_namesake = getattr(torch.optim, kind.__name__, kind) is not kind
         return f"{kind.__module__.partition('.')[0]}.{kind.__name__}" if is_namesake else kind.__name__
+
+    def holder_of(self, attribute: str) -> Any:
+        """The outermost member that has it itself. A wrapper may only pass on the `state` of the optimizer inside."""
+        return next(member for member in self.members.values() if attribute in vars(member))
 
     def groups(self) -> dict[str, Group]:
         """By path. One that several members share comes once."""
@@ -90,27 +93,6 @@ class OptimizerTree:
         tags = {key: value for key, value in vars(param).items() if isinstance(value, int | float | str | tuple)}
         return {key: value for key, value in tags.items() if not key.startswith(self._foreign_tags)}
 
-    def has_step_hooks(self) -> bool:
-        return any(any(step_hooks_of(member)) for member in self.members.values())
-
-    def replace_params(self, substitutes: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        """Wherever the optimizer refers to them, even by id. Parameters with no substitute leave their groups."""
-        known: dict[int, Any] = {id(param): substitute for param, substitute in substitutes.items()}
-        ids = {key: id(substitute) for key, substitute in known.items()}
-
-        def convert(value: Any) -> Any:
-            return ids.get(value, value) if type(value) is int else value
-
-        self.keep_only(substitutes)
-        states = [table for path, table in self.tables().items() if is_state(path)]
-        for shared in [*self.groups().values(), *states]:  # others refer to these, so they change in place
-            entries = dict(rebuilt(shared, convert, known))
-            shared.clear()
-            shared.update(entries)
-            known[id(shared)] = shared
-        for member in self.members.values():
-            vars(member).update({name: rebuilt(value, convert, known) for name, value in vars(member).items()})
-
     def keep_only(self, params: Collection[torch.Tensor]) -> None:
         for group in self.groups().values():
             kept = [position for position, param in enumerate(group["params"]) if param in params]
@@ -118,9 +100,12 @@ class OptimizerTree:
                 group[key] = [group[key][position] for position in kept]
 
     @contextlib.contextmanager
-    def showing_only(self, params: Collection[torch.Tensor]) -> Iterator[None]:
+    def showing(self, substitutes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+        """A block in which the groups have the substitutes of their parameters. Those with none are left out."""
         lists = [(group, {key: group[key] for key in per_param_keys(group)}) for group in self.groups().values()]
-        self.keep_only(params)
+        self.keep_only(substitutes)
+        for group, _ in lists:
+            group["params"] = [substitutes[param] for param in group["params"]]
         try:
             yield
         finally:

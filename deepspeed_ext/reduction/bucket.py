@@ -69,7 +69,7 @@ def fill_buckets(layouts: Iterable[ShardLayout], capacity: int) -> list[Bucket]:
     contents: list[list[ShardLayout]] = []
     filling: dict[object, tuple[list[ShardLayout], int]] = {}
     for layout in layouts:
-        kind = (layout.group, layout.comm_dtype, layout.divisor)
+        kind = (layout.group, layout.comm_dtype, layout.divisor, layout.placement is None)
         members, numel = filling.get(kind, ([], 0))
         if not members or numel + layout.numel > capacity:
             members, numel = [], 0

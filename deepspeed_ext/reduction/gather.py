@@ -67,6 +67,14 @@ def gather_rest(
     return finish
 
 
+def gather_one(layout: ShardLayout, own: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A new whole tensor of any dtype, from this rank's elements."""
+    flat = torch.empty((bucket := Bucket([layout])).numel, dtype=own.dtype, device=device)
+    flat[layout.start : layout.stop].copy_(own)
+    layout.group.all_gather(flat, bucket.runs)()
+    return flat[: layout.numel].view(layout.shape)
+
+
 def read_alone(
     layouts: Mapping[int, ShardLayout],
     own: list[torch.Tensor],

@@ -33,6 +33,7 @@ class ShardLayout:
     name: str = ""
     divisor: float = 1.0  # turns the sum over ranks into their mean
     fixed_accum_dtype: torch.dtype | None = None
+    counts_in_norm: bool = True  # or another rank, which has another part of the model, counts its own copy
 
     @property
     def accum_dtype(self) -> torch.dtype:

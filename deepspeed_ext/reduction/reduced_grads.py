@@ -33,8 +33,8 @@ class ReducedGrads:
         self._filled: set[ShardLayout] = set()
         self.used = 0  # a bit set, alike on all ranks: those that some rank has given a gradient. The others are zero.
         self.factor = 1.0  # by which the stores are yet to be multiplied
-        self.is_clipped = False  # since anything was last added
-        self.is_as_clipped = False  # and nobody has been handed a store since
+        self.is_clipped = False  # since the last pass
+        self.clipped_norm: float | None = None  # what that has left, unless someone has been handed a store since
         self._scaling = threading.Lock()  # against `peek`
         self._downloads: Any = None  # an event after the last copy to stores on the host
         # Taken on the device on the way there. None once someone else may have written to a store.
@@ -42,7 +42,7 @@ class ReducedGrads:
 
     def hand_out(self) -> None:
         """Before the host touches the stores, which may be offloaded."""
-        self._squares, self.is_as_clipped = None, False
+        self._squares = self.clipped_norm = None
         self._await_downloads()
         if self.factor != 1:
             self._apply_factor()
@@ -54,18 +54,13 @@ class ReducedGrads:
         bits = sum({1 << layout.index for layout in layouts})
         self.used = self.used | bits if is_used else self.used & ~bits
 
-    def clip(self, factor: float) -> None:
-        """Multiplies the stores, but only once someone asks for one. The update takes the `factor` as it is."""
-        self.factor *= factor
-        self.is_clipped = self.is_as_clipped = True
-
     def unclipped(self) -> dict[ShardLayout, torch.Tensor]:
         """All stores, for reading. They lack the `factor`."""
         self._await_downloads()
         return self._stores
 
     def filled_of(self, layouts: Iterable[ShardLayout]) -> list[ShardLayout]:
-        return [layout for layout in layouts if layout in self._filled]
+        return list(filter(self._filled.__contains__, layouts))
 
     def known_squares(self, layouts: Iterable[ShardLayout]) -> torch.Tensor | None:
         """Each filled store's sum of squares, if that spares the host a pass over offloaded ones."""
@@ -146,7 +141,6 @@ class ReducedGrads:
         """Add the reduced `flat` to the stores; copy it to those that hold nothing of this window yet."""
         if self.is_clipped:
             self.hand_out()
-            self.is_clipped = False
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
         rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:

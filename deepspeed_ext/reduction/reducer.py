@@ -124,6 +124,7 @@ class Reducer:
                 pass
             union, self._sent = agreed.votes, 0
             self.reduced.used |= agreed.members >> count
+            self.reduced.is_clipped &= not agreed.members >> count
             self._queue.finish()
             self._queue.deliver_early_parts()
         finally:

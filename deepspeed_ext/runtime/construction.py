@@ -1,8 +1,8 @@
 """Lets DeepSpeed's constructor take models and optimizers that it would fail on, and chooses the optimizer's layout."""
 
+import collections
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,21 +11,18 @@ from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from .._torch import per_group_lists
-from ..compat.releases import empty_parameters_frozen
-from ..errors import ArgumentError, UnsupportedError
-from ..optim.trial import Needs
+from ..compat.releases import empty_parameters_frozen, is_optimized_parameter
+from ..errors import ArgumentError
+from ..optim.state_view import ParamState, StateView
+from ..optim.tree import OptimizerTree
 from ..patching import Patches, replaced, with_globals
-from ..training import idle_groups
 from ..training.adapter import live_engines
-from .parts import Training
-from .stages.partitioned import PartitionedStage
-from .stages.stage0 import UnfusedStage0
-from .stock_path import is_deepspeeds_muon
-from .whole import factory
-from .whole.choice import Choice, LateHooks
-from .whole.layout import WholeLayout
+from . import optimizer_factory
+from .deferred_build import deferring_builds
+from .layout_choice import Choice
+from .stages.base import Links, WrappedStage
+from .stock_path import feature_in_config, is_deepspeeds_muon
 
-_taken_apart: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # their groups hold master weights now
 _ONE_EACH = "Give each engine a new optimizer of its own, over the parameters of its model."
 
 Configure = Callable[..., Any]  # one of DeepSpeed's methods
@@ -34,98 +31,139 @@ Configure = Callable[..., Any]  # one of DeepSpeed's methods
 class OptimizerBuilder:
     """Owns what is learned of the optimizer while DeepSpeed wraps it. It lasts as long as the engine's constructor."""
 
-    def __init__(self, engine: DeepSpeedEngine, asked_layout: str | None) -> None:
+    def __init__(self, engine: DeepSpeedEngine, asked_layout: str | None, optimizer: Any) -> None:
         self._engine, self._asked_layout = engine, asked_layout
-        self.idle_groups: idle_groups.IdleGroups = {}
-        self.given_params: list[torch.Tensor] = []  # what the optimizer held before it was wrapped
+        self.has_idle_groups = False  # with nothing to train, which DeepSpeed's own step fails on
+        self._params: list[list[torch.Tensor]] = []  # of each group, before DeepSpeed has replaced them
+        self._shown: list[int] = []  # the groups that DeepSpeed has seen
         self._choice: Choice | None = None
+        self._earlier = _earlier_state(optimizer)
 
     def configure(self, configure: Configure, optimizer: Any, model_parameters: Any) -> None:
-        engine = self._engine
-        if isinstance(optimizer, torch.optim.Optimizer) and optimizer in _taken_apart:
-            raise ArgumentError(f"Another engine has replaced this optimizer's parameters with its copies. {_ONE_EACH}")
-        groups = list(getattr(optimizer, "param_groups", ()))
+        engine, groups = self._engine, list(getattr(optimizer, "param_groups", ()))
+        for entries in () if self._is_wrapped() else self._earlier:  # else they are cut anew, one at a time
+            entries.update({key: value.clone() for key, value in entries.items() if torch.is_tensor(value)})
         if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
-            optimizer = functools.partial(
-                factory.build, optimizer, engine.module, lambda o: self._choose(o).wants_whole
-            )
-        with empty_parameters_frozen(engine.module):
+            wants_whole: Any = lambda built: self._choose(built).wants_whole  # noqa: E731
+            optimizer = functools.partial(optimizer_factory.build, optimizer, engine.module, wants_whole)
+        with empty_parameters_frozen(engine.module), contextlib.ExitStack() as undo:
+            if self._is_wrapped() and feature_in_config(engine) is None:
+                undo.enter_context(self._for_our_update(is_from_config=optimizer is None))
             configure(optimizer, model_parameters)
-        if self.given_params:
-            _taken_apart.add(engine.basic_optimizer)
         kept = set(map(id, engine.basic_optimizer.param_groups))
         if dropped := [position for position, group in enumerate(groups) if id(group) not in kept]:
             _forget_groups(engine.client_lr_scheduler, dropped, len(groups))
 
     def check(self, optimizer: Any) -> Any:
         engine, check = self._engine, DeepSpeedEngine._do_optimizer_sanity_check
-        is_wrapped = engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled()
-        if is_wrapped and not is_deepspeeds_muon(optimizer):
+        if self._is_wrapped() and not is_deepspeeds_muon(optimizer):
             self._choice = self._choose(optimizer)
-        if self._choice and self._choice.wants_whole:  # DeepSpeed's doubt is whether it is right on flat slices
-            check = with_globals(check, is_zero_supported_optimizer=lambda _: True)
+            check = with_globals(check, is_zero_supported_optimizer=lambda _: True)  # whether it is right on slices
         return check(engine, optimizer)
 
     def wrap(self, configure: Configure, optimizer: Any, is_flat: bool) -> Any:
-        """`is_flat`: the wrapper keeps one flat tensor for each group, and fails on an idle one."""
+        """`is_flat`: the wrapper keeps one flat tensor for each group, and fails on one with nothing to train."""
         if optimizer is None:
             return configure(optimizer)
-        self._note_params(optimizer)
-        if not is_flat or not (idle := idle_groups.find_idle_groups(optimizer)):
-            return configure(optimizer)
-        if len(idle) == len(optimizer.param_groups):
+        groups = list(optimizer.param_groups)
+        self._params = [list(group["params"]) for group in groups]
+        self._check_params(optimizer)
+        self._shown = [n for n, own in enumerate(self._params) if not is_flat or any(map(is_optimized_parameter, own))]
+        if not self._shown:
             raise ArgumentError("The optimizer has nothing to train: all its parameters are frozen or empty.")
-        self.idle_groups = idle
-        with idle_groups.hidden(idle, optimizer):
-            wrapper = configure(optimizer)
-        for position, group in idle.items():
-            group["params"] = []
-            if wrapper.optimizer is not optimizer:  # DeepSpeed builds Adagrad anew
-                wrapper.optimizer.param_groups.insert(position, group)
-        return wrapper
+        self.has_idle_groups = len(self._shown) < len(groups)
+        optimizer.param_groups[:] = [groups[number] for number in self._shown]
+        try:
+            return configure(optimizer)
+        except BaseException:
+            self._give_back(groups)
+            raise
+        finally:
+            optimizer.param_groups[:] = groups
 
     def wrap_for_16_bits(self, configure: Configure, optimizer: Any, dtype: torch.dtype) -> Any:
         # The wrapper begins with a step on zero gradients, which would shift Adam's bias correction and decay weights.
         with replaced(optimizer, step=lambda: None):
             return self.wrap(lambda basic: configure(basic, dtype), optimizer, isinstance(optimizer, FusedAdam))
 
-    def settle_layout(self, training: Training, patches: Patches) -> None:
-        engine, stage = self._engine, training.stage
-        if self._choice is None or not stage.masters.parts or isinstance(stage, UnfusedStage0):  # that has whole ones
-            return
-        groups = len(set(getattr(engine.optimizer, "sub_group_to_group_id", {}).values()))
-        calls = len(stage.masters.flats) if isinstance(stage, PartitionedStage) else 1
-        choice = self._choice.given_calls(calls, groups, shows_all_groups=bool(groups))
-        if getattr(engine.optimizer, "swap_optimizer", False):
-            return self.stay_flat("NVMe offload of the optimizer", choice)
-        is_partial = engine.zero_optimization_partition_weights() and engine.zero_partial_offload() < 1
-        is_split = training.updater.is_model_parallel or len({layout.group for layout in stage.layouts}) > 1
-        if choice.settle('an offload "ratio" below 1' if is_partial else None, is_split):
-            layout = WholeLayout(engine.optimizer, choice, stage.masters, training.comm)
-            layout.patches.set(engine.optimizer, "layout", layout)
-            patches.on_undo(layout.patches.undo)
-        elif choice.asked is None and choice.verdict.needs is Needs.ELEMENTS:
-            training.updater.check_optimizer = LateHooks(engine.basic_optimizer, [each.shape for each in stage.layouts])
+    def give_back_parameters(self) -> dict[int, list[torch.Tensor]]:
+        """Returns what DeepSpeed had put in their place, by the groups' positions."""
+        engine = self._engine
+        if not self._params:
+            return {}
+        flats = {number: engine.basic_optimizer.param_groups[number]["params"] for number in self._shown}
+        self._give_back(engine.basic_optimizer.param_groups)
+        if engine.optimizer.optimizer is not engine.basic_optimizer:  # DeepSpeed builds Adagrad anew
+            engine.optimizer.optimizer.state.clear()
+            if getattr(engine.lr_scheduler, "optimizer", None) is engine.optimizer.optimizer:
+                engine.lr_scheduler.optimizer = engine.basic_optimizer
+            engine.optimizer.optimizer = engine.basic_optimizer
+        return flats
 
-    def stay_flat(self, feature: str, settled: Choice | None = None) -> None:
-        """Settles on flat slices: on DeepSpeed's own path, and where the state is never in memory all at once."""
-        if (choice := self._choice) is not None and self._engine.zero_optimization():
-            if choice.wants_whole and not self._engine.zero_allow_untested_optimizer():
-                raise UnsupportedError(f"{choice.tree.name} needs whole parameters, which {feature} cannot give it.")
-            (settled or choice).settle(feature, is_split=False)
+    def adopt(self, flats: dict[int, list[torch.Tensor]], stage: WrappedStage, links: Links, patches: Patches) -> None:
+        engine = self._engine
+        choice = self._choice or self._choose(engine.basic_optimizer)
+        obstacles = {
+            "NVMe offload of the optimizer": getattr(engine.optimizer, "swap_optimizer", False),
+            'an offload "ratio" below 1': len({flat.device.type for flat in stage.masters.flats}) > 1,
+        }
+        is_split = links.updater.is_model_parallel or len({layout.group for layout in stage.layouts}) > 1
+        choice.settle(next(filter(obstacles.get, obstacles), None), is_split)
+        stage.adopt_optimizer(links, choice, flats, patches)
+
+    def stay_flat(self, feature: str) -> None:
+        """On DeepSpeed's own path, which has optimizers of its own too."""
+        choice, module = self._choice, type(self._engine.basic_optimizer).__module__
+        if choice is not None and self._engine.zero_optimization() and not module.startswith("deepspeed."):
+            choice.settle(feature, is_split=False)
+
+    @contextlib.contextmanager
+    def _for_our_update(self, is_from_config: bool) -> Iterator[None]:
+        """Any optimizer can step on the host. We pin what our update needs: torch never frees pinned memory."""
+        engine, offload = self._engine, self._engine.zero_offload_optimizer()
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(replaced(engine, zero_force_ds_cpu_optimizer=lambda: False))
+            if offload is not None:
+                undo.enter_context(replaced(offload, pin_memory=False))
+            if is_from_config:
+                undo.enter_context(deferring_builds())
+            yield
+
+    def _is_wrapped(self) -> bool:
+        engine = self._engine
+        return bool(engine.zero_optimization() or engine.fp16_enabled() or engine.bfloat16_enabled())
 
     def _choose(self, optimizer: Any) -> Choice:
-        device = torch.device("cpu" if self._engine.zero_use_cpu_optimizer() else self._engine.device)
-        return Choice.of(optimizer, self._asked_layout, device)
+        engine = self._engine
+        device = torch.device("cpu" if engine.zero_use_cpu_optimizer() else engine.device)
+        is_flat = isinstance(optimizer, FusedAdam) or (engine.bfloat16_enabled() and engine.pipeline_parallelism)
+        return Choice.of(optimizer, self._asked_layout, device, not engine.zero_optimization() and not is_flat)
 
-    def _note_params(self, optimizer: Any) -> None:
+    def _give_back(self, groups: list[dict[str, Any]]) -> None:
+        for group, params in zip(groups, self._params, strict=True):
+            group["params"] = params
+
+    def _check_params(self, optimizer: Any) -> None:
         model = self._engine.module
         if any(other.basic_optimizer is optimizer and other.module is not model for other in live_engines()):
-            raise ArgumentError(f"Another engine uses this optimizer, whose parameters this one replaces. {_ONE_EACH}")
-        self.given_params = [param for group in optimizer.param_groups for param in group["params"]]
-        outsiders = set(self.given_params) - set(model.parameters()) if self._engine.zero_optimization() else ()
+            raise ArgumentError(f"Another engine uses this optimizer. {_ONE_EACH}")
+        given = {param for params in self._params for param in params}
+        outsiders = given - set(model.parameters()) if self._engine.zero_optimization() else ()
         if any(param.requires_grad and not hasattr(param, "ds_id") for param in outsiders):
             raise ArgumentError(f"ZeRO cannot train parameters that are outside the model. {_ONE_EACH}")
+
+
+def _earlier_state(optimizer: Any) -> list[dict[str, Any]]:
+    """An optimizer that has served an engine brings its state to the next. Returns each parameter's, still lazy."""
+    if not isinstance(state := getattr(optimizer, "state", None), StateView):
+        return []
+    if any(other.basic_optimizer is optimizer for other in live_engines()) or state.access.masters.on_disk:
+        raise ArgumentError(f"Another engine has this optimizer's state. {_ONE_EACH}")
+    members = [each for each in OptimizerTree(optimizer).members.values() if isinstance(each.state, StateView)]
+    for member in members:
+        entries = {key: value.copy() if isinstance(value, ParamState) else value for key, value in member.state.items()}
+        member.state = collections.defaultdict(dict, entries)
+    return [entries for member in members for entries in member.state.values() if isinstance(entries, dict)]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..comm.ops import Kind, Op
 from ..compat.names import check_instance
-from ..compat.releases import empty_parameters_frozen, finish_destroying, known_faults
+from ..compat.releases import empty_parameters_frozen, finish_destroying
 from ..config.settings import Settings, read_settings
 from ..errors import ArgumentError, ConfigError, UnsupportedError
 from ..gradients import phase
@@ -64,27 +63,26 @@ class Engine(DeepSpeedEngine):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
+        self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout, kwargs.get("optimizer"))
         remove_weights(kwargs["model"] if "model" in kwargs else args[1])
         self._ref = EngineRef(self)
-        self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout)
         super().__init__(*args, **kwargs)
         del self._builder
         check_instance(self)
         self._adapter, self._patches = EngineAdapter(self), Patches()
-        for fault in known_faults(self):
-            warn(fault)
         self._stock_feature = feature_with_own_path(self._adapter)
         if self._stock_feature is None:
             self._support_torch_style_backward = True
             try:
-                found = builder.idle_groups, builder.given_params
-                self._training = build_training(self._adapter, settings, *found, self._patches)
-                builder.settle_layout(self._training, self._patches)
+                adopt = functools.partial(builder.adopt, builder.give_back_parameters())
+                self._training = build_training(self._adapter, settings, adopt, self._patches)
             except BaseException:
                 self._patches.undo()
                 raise
-        elif builder.idle_groups or settings not in _OF_DEEPSPEEDS_PATH:
-            what = "optimizer groups with nothing to train" if builder.idle_groups else 'the "deepspeed_ext" settings'
+        elif builder.has_idle_groups or settings not in _OF_DEEPSPEEDS_PATH:
+            what = (
+                "optimizer groups with nothing to train" if builder.has_idle_groups else 'the "deepspeed_ext" settings'
+            )
             raise ConfigError(f"{self._stock_feature} runs on DeepSpeed's own path, which does not support {what}.")
         else:
             announce(f"{self._stock_feature} is on, so training runs on DeepSpeed's own path, without engine.grads.")
@@ -190,8 +188,7 @@ class Engine(DeepSpeedEngine):
         try:
             if self._training is not None:
                 self._training.close()
-            with self._training.changes.without_added_groups() if self._training else contextlib.nullcontext():
-                super().destroy()
+            super().destroy()
         finally:
             finish_destroying(self)
             if "_patches" in vars(self):  # DeepSpeed also destroys an engine whose constructor has raised
@@ -221,7 +218,7 @@ class Engine(DeepSpeedEngine):
             training.window.phases.require("forward()", phase.FORWARD)
         if training.partitioned_use is not None:
             training.partitioned_use.unmark()
-            training.changes.before_forward()
+        training.changes.before_forward()
         training.direct_backward.expect()
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with replaced(self, zero_optimization_partition_weights=lambda: False):
@@ -289,7 +286,7 @@ class Engine(DeepSpeedEngine):
     @_on_our_path
     def zero_grad(self, training: Training, set_to_none: bool = True) -> None:
         training.receiver.zero_grad()
-        if not training.updater.is_updating or not self.zero_optimization():
+        if not training.updater.is_updating:
             for param in training.param_index.params.values():
                 if id(param) not in training.window.layout_of and param.grad is not None:
                     param.grad = None
@@ -305,12 +302,7 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def clip_fp32_gradients(self, training: Training) -> Any:
-        updater = training.updater
-        if updater.is_updating and not updater.norm().is_finite:
-            return math.inf
-        if updater.is_updating and not updater.is_model_parallel:
-            return updater.clip(self.gradient_clipping())
-        return super().clip_fp32_gradients()
+        return training.updater.clip_norm(self.gradient_clipping())
 
     @_on_our_path
     def get_global_grad_norm(self, training: Training) -> Any:
@@ -327,8 +319,7 @@ class Engine(DeepSpeedEngine):
                 "save_checkpoint() was called in the middle of an accumulation window. A checkpoint holds no "
                 "gradients, so a run that resumes from it lacks this window's micro-batches. Save after an update."
             )
-        training.changes.take_over_writes()
-        with training.with_empty_weights(), training.changes.frozen_as_at_start(), empty_parameters_frozen(self.module):
+        with training.with_empty_weights(), training.changes.in_checkpoint(), empty_parameters_frozen(self.module):
             return training.checkpoints.save(self, *args, **kwargs)
 
     @_on_our_path
@@ -339,16 +330,13 @@ class Engine(DeepSpeedEngine):
     @_on_our_path
     def load_checkpoint(self, training: Training, *args: Any, **kwargs: Any) -> Any:
         training.window.phases.require("load_checkpoint()", phase.LOAD)
-        training.changes.take_over_writes()
         if Phase.FAILED in training.window.phases:  # stage 3 may still have weights gathered for that pass
             training.accumulation.discard()
-        with training.with_empty_weights(), training.changes.loading():
+        with training.with_empty_weights(), training.changes.in_checkpoint():
             path, client_state = training.checkpoints.load(self, *args, **kwargs)
         if path is not None:
             training.accumulation.roll_back()
-            # Stage 0 leaves its master weights stale unless it loads the optimizer's state.
-            if not self.zero_optimization():
-                training.changes.take_over_writes()
+            training.stage.after_load()
             training.changes.forget_writes()
         if training.fetcher is not None:
             training.fetcher.gatherer.transport.served.publish()

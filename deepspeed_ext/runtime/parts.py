@@ -22,7 +22,6 @@ from ..patching import Patches
 from ..training.accumulation import Accumulation
 from ..training.adapter import EngineAdapter
 from ..training.direct_backward import DirectBackward
-from ..training.idle_groups import IdleGroups
 from ..training.join import Join
 from ..training.memory import held_bytes
 from ..training.model_changes import ModelChanges
@@ -40,8 +39,6 @@ from . import communication
 from .parameter_offload import take_over_parameters
 from .stages import stage_of
 from .stages.base import Links, WrappedStage
-
-_MOST_BF16_SUMMANDS = 16  # whose sum stays within 2% of that in fp32
 
 
 @dataclass(frozen=True)
@@ -84,11 +81,11 @@ class Training:
 
 
 def build_training(
-    adapter: EngineAdapter, settings: Settings, idle_groups: IdleGroups, given: list[torch.Tensor], patches: Patches
+    adapter: EngineAdapter, settings: Settings, adopt: Callable[[WrappedStage, Links, Patches], None], patches: Patches
 ) -> Training:
     """Undoing `patches` takes it off the model and DeepSpeed's objects again."""
     fill_gaps(adapter.optimizer, patches)
-    stage = stage_of(adapter)
+    stage = stage_of(adapter, settings)
     comm = communication.make_context(adapter, stage.group_of, settings)
     window = adapter.window = Window(comm, stage)
     patches.on_undo(window.detach)
@@ -106,9 +103,9 @@ def build_training(
         recorder = Recorder(settings.monitor, window, param_index, sources)
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.step, record.figures()))
-    changes = ModelChanges(adapter, stage, window, param_index, given)
+    changes = ModelChanges(adapter, stage, window, param_index)
     join = Join(adapter, window, accumulation)
-    updater = Updater(adapter, window, accumulation, direct, changes, recorder, join, settings.on_nonfinite)
+    updater = Updater(adapter, stage, window, accumulation, direct, changes, recorder, join)
     grads = Gradients(window, param_index, accumulation, updater.nonfinite)
     receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct, changes)]
 
@@ -130,16 +127,13 @@ def build_training(
         window.view = LazyGradView(window, grads)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
-        stage.adopt_optimizer(Links(window, updater, zero_grad, idle_groups), patches)
+        adopt(stage, Links(window, updater, zero_grad, changes.add_layouts), patches)
+    if adapter.never_scales_the_loss():
+        updater.with_unscaled_gradients = functools.partial(grads.gathered, writeback=True)
     if trains:
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)
         redirect_zero_grad(adapter.module, adapter.zero_grad, patches)
-    if (steps := adapter.accumulation_steps()) > _MOST_BF16_SUMMANDS and _sums_in_bf16(window, stage, settings):
-        announce(
-            f"{steps} micro-batches are summed in bf16, which loses several percent of a gradient. On stages 1 to 3, "
-            'set "data_types": {"grad_accum_dtype": "fp32"} in the config.'
-        )
     if settings.sync == "step" and adapter.zero_stage >= 2 and trains:
         held = sum(layout.numel * layout.accum_dtype.itemsize for layout in window.layouts)
         announce(f'"sync": "step" holds whole gradients between updates: {size(held)} more memory on each rank.')
@@ -158,10 +152,3 @@ def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Call
             other.zero_grad()
 
     return for_all
-
-
-def _sums_in_bf16(window: Window, stage: Stage, settings: Settings) -> bool:
-    is_on_host = (
-        stage.adapter.zero_stage >= 2 and settings.sync != "step" and stage.adapter.engine.zero_use_cpu_optimizer()
-    )
-    return not is_on_host and any(layout.accum_dtype == torch.bfloat16 for layout in window.layouts)

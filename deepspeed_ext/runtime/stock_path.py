@@ -1,6 +1,7 @@
 """DeepSpeed features that move gradients their own way. With one of them on, the engine is DeepSpeed's."""
 
 import sys
+from typing import Any
 
 import torch
 
@@ -20,25 +21,32 @@ def _is_trained_subclass(param: torch.Tensor) -> bool:
     return param.requires_grad and overrides_operators(param)
 
 
-def feature_with_own_path(adapter: EngineAdapter) -> str | None:
-    engine, optimizer, stage = adapter.engine, adapter.optimizer, adapter.zero_stage
+def feature_in_config(engine: Any) -> str | None:
+    """Those that can be told before DeepSpeed has built its optimizer."""
     zero = engine._config.zero_config
-    master_dtype = getattr(optimizer, "master_weights_and_grads_dtype", torch.float32)
     features = {
         "ZenFlow": zero.zenflow is not None,
         "SuperOffload": engine.super_offload(),
         **features_with_own_path(engine),
         "training of tensor subclasses, as in TorchAO's FP8": any(
-            map(_is_trained_subclass, adapter.module.parameters())
+            map(_is_trained_subclass, engine.module.parameters())
         ),
         "DeepCompile": engine.is_deepcompile_enabled(),
         "AutoEP": engine._config.expert_parallel_config.enabled,
         "quantized gradients": zero.zero_quantized_gradients,
         "quantized weights": zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights,
-        "Muon under ZeRO": stage > 0 and is_deepspeeds_muon(engine.basic_optimizer),
+    }
+    return next(filter(features.get, features), None)
+
+
+def feature_with_own_path(adapter: EngineAdapter) -> str | None:
+    engine, optimizer = adapter.engine, adapter.optimizer
+    master_dtype = getattr(optimizer, "master_weights_and_grads_dtype", torch.float32)
+    features = {
+        "Muon under ZeRO": adapter.zero_stage > 0 and is_deepspeeds_muon(engine.basic_optimizer),
         "offloaded 16-bit master gradients with fp32 accumulation": (
             engine.zero_use_cpu_optimizer() and master_dtype != torch.float32 == engine.get_data_types()[1]
         ),
         type(optimizer).__name__: adapter.is_wrapped and type(optimizer) not in STAGE_OF_WRAPPER,
     }
-    return next((name for name, is_on in features.items() if is_on), None)
+    return feature_in_config(engine) or next(filter(features.get, features), None)

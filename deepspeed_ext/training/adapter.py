@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.engine import _ENGINE_BACKWARD_GRAPH_TRACKER, DeepSpeedEngine
+from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank
 
 from ..comm.group import CommGroup
 from ..compat.releases import replicated_kv_reducers
@@ -17,6 +19,7 @@ from ..gradients.window import Window
 from ..patching import replaced
 
 LOWEST_AUTOCAST_SCALE = 1.0
+_MOST_BF16_SUMMANDS = 16  # whose sum stays within 2% of that in fp32
 
 _adapters: "weakref.WeakKeyDictionary[EngineAdapter, None]" = weakref.WeakKeyDictionary()
 
@@ -31,20 +34,6 @@ def backward_is_divided() -> bool:
     return bool(_ENGINE_BACKWARD_GRAPH_TRACKER.is_current_graph_registered())
 
 
-class _SkippingOptimizer:
-    """Makes DeepSpeed count a skipped step, and leave the weights and the scheduler alone."""
-
-    overflow = True
-
-    def __init__(self, optimizer: Any) -> None:
-        self.param_groups = optimizer.param_groups
-
-    def step(self) -> None:
-        """Nothing."""
-
-    zero_grad = step
-
-
 class EngineAdapter:
     """All that the parts of training may read of the engine or write to it. It does not keep the engine alive."""
 
@@ -55,6 +44,7 @@ class EngineAdapter:
         self.optimizer: Any = engine.optimizer  # DeepSpeed's wrapper, if there is one
         self.param_names: dict[torch.Tensor, str] = engine.param_names
         self.zero_stage = int(engine.zero_optimization_stage())
+        self.device = torch.empty(0, device=engine.device).device
         self.window: Window | None = None  # of training, unless that runs on DeepSpeed's own path
         self.loss_divisor = 1  # of the last call of `backward`
 
@@ -82,6 +72,12 @@ class EngineAdapter:
         """DeepSpeed's manager of ZeRO-3 parameters, or None."""
         offload = getattr(self.optimizer, "parameter_offload", self.optimizer)
         return offload if isinstance(offload, DeepSpeedZeRoOffload) else None
+
+    def pins_offloaded_state(self) -> bool:
+        return bool(self.engine.zero_offload_optimizer().pin_memory)
+
+    def refresh_names(self) -> None:
+        self.param_names.update({param: name for name, param in self.module.named_parameters()})
 
     # Other engines
 
@@ -126,6 +122,14 @@ class EngineAdapter:
         ranks = engine.seq_dp_world_size if is_moe_param(param) else replicas.size
         return float(ranks / engine.sequence_parallel_size) if engine.gradient_average else 1.0
 
+    def counts_in_norm(self, param: Any, replicas: CommGroup) -> bool:
+        """Of the ranks that hold other parts of the model and the same parameter, one counts it."""
+        if (parts := self.model_parallel_group()) is None:
+            return True
+        is_own = is_model_parallel_parameter(param) or set(parts.ranks) <= set(replicas.ranks)
+        is_first = is_own or not bwc_tensor_model_parallel_rank(self.engine.mpu)
+        return is_first and not getattr(param, "ds_pipe_replicated", False)
+
     def has_experts(self) -> bool:
         return bool(self.engine.has_moe_layers)
 
@@ -136,6 +140,13 @@ class EngineAdapter:
 
     def accumulation_steps(self) -> int:
         return int(self.engine.gradient_accumulation_steps())
+
+    def accumulates(self) -> bool:
+        return self.accumulation_steps() > 1 or not self.engine.managed_gradient_accumulation()
+
+    def wants_fp32_sums(self, dtype: torch.dtype) -> bool:
+        is_named = self.engine._config.grad_accum_dtype is not None
+        return dtype == torch.bfloat16 and self.accumulation_steps() > _MOST_BF16_SUMMANDS and not is_named
 
     def is_boundary(self) -> bool:
         return bool(self.engine.is_gradient_accumulation_boundary())
@@ -270,23 +281,35 @@ class EngineAdapter:
 
     def clipping_limit(self) -> float:
         """On the global norm of the update under way, or 0."""
-        return float(self.engine.gradient_clipping() or 0)
+        return float(getattr(self.optimizer, "clip_grad", self.engine.gradient_clipping()) or 0)
+
+    def names_a_limit(self) -> bool:
+        """Otherwise DeepSpeed has its own."""
+        return "gradient_clipping" in self.engine.config
 
     def note_no_step(self) -> None:
         self.engine._step_applied = False
 
-    def can_skip_update(self) -> bool:
-        """Something of DeepSpeed's stands between the engine and the program's optimizer."""
-        return self.is_wrapped or self.engine.torch_autocast_z0_gradscaler is not None
-
-    def update(self, lr_kwargs: dict[str, Any] | None) -> None:
-        DeepSpeedEngine._take_model_step(self.engine, lr_kwargs)
-
-    def skip_update(self, lr_kwargs: dict[str, Any] | None, norm: float) -> None:
-        skipping = {"optimizer": _SkippingOptimizer(self.optimizer), "clip_fp32_gradients": lambda: None}
-        with replaced(self.engine, torch_autocast_z0_gradscaler=None, **skipping):
-            self.update(lr_kwargs)
-        self.set_global_norm(norm)
+    def count_update(self, is_applied: bool, lr_kwargs: dict[str, Any] | None) -> None:
+        """What DeepSpeed does after its optimizer's step. The scheduler waits for an update that is applied."""
+        engine, samples = self.engine, self.engine.train_batch_size()
+        if is_applied and engine.lr_scheduler is not None:
+            try:
+                engine.lr_scheduler.step(**lr_kwargs or {})
+            except TypeError:  # Megatron's counts samples
+                engine.lr_scheduler.step(samples)
+        if not engine.managed_gradient_accumulation():
+            samples = samples // self.accumulation_steps() * engine._unmanaged_backward_count
+        engine._step_applied, engine._unmanaged_backward_count, engine.losses = is_applied, 0, None
+        engine.skipped_steps += not is_applied
+        engine.global_steps += 1
+        engine.global_samples += samples
+        if (
+            (every := engine.steps_per_print()) is not None
+            and not engine.global_rank
+            and not engine.global_steps % every
+        ):
+            engine._report_progress(engine.global_steps)
 
     def set_global_norm(self, norm: float) -> None:
         self.engine._global_grad_norm = norm

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ class Join:
         self._adapter, self._window, self._accumulation = adapter, window, accumulation
         self._rank_sync, self._warn = window.comm.rank_sync, WarnOnce()
         self._missed = 0
-        self._is_following = False
+        self.is_following = False
+        self.follow_clipping: Callable[[], object] = lambda: None
 
     @property
     def has_missed_updates(self) -> bool:
@@ -54,7 +55,7 @@ class Join:
         """Before an update, on all ranks. A scheduler that the program steps has stood still on those that joined."""
         groups = getattr(self._adapter.basic_optimizer, "param_groups", [])
         own = [_options_of(group) for group in groups]
-        everyones = self._rank_sync.collect([self._is_following, self._missed, own])
+        everyones = self._rank_sync.collect([self.is_following, self._missed, own])
         *_, options = min(everyones, key=lambda each: each[:2])
         if any(not is_following and theirs != options for is_following, _, theirs in everyones):
             self._warn(
@@ -73,12 +74,12 @@ class Join:
             self._window.sync(Op(op.kind))
         elif op.kind is Kind.DISCARD:
             self._accumulation.discard()
-        elif op.kind is Kind.STEP:
-            self._missed, self._is_following = self._missed + 1, True
+        elif op.kind in (Kind.STEP, Kind.CLIP):
+            self._missed, self.is_following = self._missed + (op.kind is Kind.STEP), True
             try:
-                self._adapter.step_at_boundary()
+                self._adapter.step_at_boundary() if op.kind is Kind.STEP else self.follow_clipping()
             finally:
-                self._is_following = False
+                self.is_following = False
         else:
             self._rank_sync.check(Op(Kind.STAY_JOINED))  # which raises on all ranks
 

@@ -7,7 +7,6 @@ import torch
 
 from .._torch import without_dispatch, without_subclass_functions
 from ..gradients.window import Window
-from ..optim.nested import tensors_in
 from ..zero3.params import is_partitioned
 from .stage import Stage
 
@@ -50,7 +49,7 @@ def expected_bytes(stage: Stage, window: Window) -> Bytes:
     if not any(kinds["gradients"] for kinds in held.values()):
         sizes = ((x.numel if x.replicated else x.stop - x.start) * x.accum_dtype.itemsize for x in trained)
         held["device"]["gradients"] = sum(sizes)
-    if optimizer is not None and "Adam" in type(optimizer).__name__ and next(_state_of(optimizer), None) is None:
+    if optimizer is not None and "Adam" in type(optimizer).__name__ and not stage.state_tensors():
         for master in stage.masters.flats or [layout.param for layout in trained]:
             held[_place_of(master, window)]["optimizer"] += 2 * master.nbytes
     return held
@@ -84,10 +83,9 @@ def _tensors(stage: Stage, window: Window) -> Iterator[tuple[str, Any]]:
         if not is_partitioned(param):
             yield "weights" if getattr(param, "ds_persist", True) else "buffers", param
     yield from (("weights", buffer) for buffer in adapter.module.buffers())
-    yield from (("optimizer", tensor) for tensor in (*masters, *_state_of(adapter.basic_optimizer)))
+    yield from (("optimizer", tensor) for tensor in (*masters, *stage.state_tensors()))
     yield from (("gradients", store) for store in stage.stores.values())
     yield from (("gradients", window.reducer.local.get(layout)) for layout in window.layouts)
-    yield from (("gradients", master.grad) for master in masters)
     for name, value in vars(adapter.optimizer).items() if adapter.is_wrapped else ():
         for item in value if isinstance(value, list) and "param" not in name else [value]:  # the wrapper's own
             yield "gradients" if "grad" in name and "temp" not in name else "buffers", item
@@ -96,7 +94,3 @@ def _tensors(stage: Stage, window: Window) -> Iterator[tuple[str, Any]]:
 
 def _place_of(tensor: torch.Tensor, window: Window) -> str:
     return "device" if tensor.device.type == window.comm.device.type else "host"
-
-
-def _state_of(optimizer: Any) -> Iterator[torch.Tensor]:
-    return (tensor for _, tensor in tensors_in(dict(getattr(optimizer, "state", {}))))

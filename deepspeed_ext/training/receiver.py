@@ -75,9 +75,6 @@ class TrainingReceiver:
     def _begin_backward(self, loss: torch.Tensor | None) -> None:
         self.window.phases.require("backward()", phase.BACKWARD)
         self._direct.check_scaled("backward()")
-        if not self.window.is_open and self._stage.has_changed():
-            self.window.add(self._stage.make_layouts())
-            self._param_index.refresh()
         self._changes.before_backward()
         self._accumulation.begin_backward(loss)
         self._direct.begin(is_the_engines=loss is not None)

@@ -2,25 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..comm.group import CommGroup
+from ..config.settings import Settings
 from ..gradients.storage import Place, Storage
 from ..optim.masters import Masters
+from ..optim.nested import tensors_in
+from ..optim.shard_step import Gradients
+from ..optim.sharded import ShardedOptimizer
 from ..reduction.layout import ShardLayout
 from ..zero3.params import full_shape, gathered
 from .adapter import EngineAdapter
 
 
 class Stage(Storage):
-    """Owns the layouts, and our views of DeepSpeed's gradient buffers. By itself it is an engine with no optimizer."""
+    """Owns the layouts and the stores. By itself it is an engine with no optimizer."""
 
-    def __init__(self, adapter: EngineAdapter) -> None:
+    sharded: ShardedOptimizer | None = None  # where there are master weights
+
+    def __init__(self, adapter: EngineAdapter, settings: Settings) -> None:
         super().__init__()
-        self.adapter, self.optimizer = adapter, adapter.optimizer
+        self.adapter, self.optimizer, self.settings = adapter, adapter.optimizer, settings
         self.layouts: list[ShardLayout] = []
 
     def make_layouts(self) -> list[ShardLayout]:
@@ -35,12 +41,28 @@ class Stage(Storage):
         """Says where the master weights lie, once the layouts are made."""
         return Masters()
 
-    def holding_still(self, params: list[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-        """A block in which the optimizer's step leaves these parameters and their state as they are."""
+    def step(self, grads: Gradients) -> None:
+        """Has the optimizer step."""
+
+    def update_scale(self, has_overflow: bool) -> None:
+        """After an update, or in the place of one."""
+
+    def set_norm(self, norm: float) -> None:
+        """For `get_global_grad_norm`."""
+        self.adapter.set_global_norm(norm)
+
+    def in_checkpoint(self) -> contextlib.AbstractContextManager[object]:
+        """A block in which `state_dict` and `load_state_dict` of the engine's optimizer are those of its files."""
         return contextlib.nullcontext()
 
-    def return_to_flat_buffer(self, params: Iterable[torch.Tensor]) -> None:
-        """Follows `param.data = ...`, for an optimizer that does not do so at each step."""
+    def after_load(self) -> None:
+        """On all ranks."""
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        """This rank's part of the optimizer's state."""
+        if self.sharded is not None:
+            return self.sharded.state_tensors()
+        return [tensor for _, tensor in tensors_in(dict(getattr(self.adapter.basic_optimizer, "state", {})))]
 
     @functools.cached_property
     def masters(self) -> Masters:
@@ -50,8 +72,7 @@ class Stage(Storage):
         part = self.masters.parts.get(layout.param)
         if part is None or part.flat in self.masters.on_disk:
             return super().place_of(layout)
-        share = part.layout.group.size / layout.group.size
-        return Place(part.flat, part.offset, part.layout.stop - part.layout.start, share)
+        return Place(part.flat, part.offset, part.numel, part.layout.group.size / layout.group.size)
 
     def updated_weights(self, holder: Any) -> torch.Tensor:
         return self.masters.flats[holder].reshape(-1) if isinstance(holder, int) else self.own_weights(holder)
@@ -73,10 +94,15 @@ class Stage(Storage):
     def _add_layout(
         self, param: Any, comm_dtype: torch.dtype, accum_dtype: torch.dtype | None, **place: Any
     ) -> ShardLayout:
-        index, divisor = len(self.layouts), self.divisor_of(param)
-        name = self.adapter.param_names.get(param, f"<parameter {index} of the optimizer>")
-        gradient: Any = {"name": name, "index": index, "divisor": divisor, "fixed_accum_dtype": accum_dtype}
-        self.layouts.append(
-            ShardLayout(param, full_shape(param), self.group_of(param), comm_dtype, **gradient, **place)
-        )
+        adapter, index, group = self.adapter, len(self.layouts), self.group_of(param)
+        if adapter.wants_fp32_sums(accum_dtype or param.dtype):
+            accum_dtype = torch.float32
+        gradient: Any = {
+            "name": adapter.param_names.get(param, f"<parameter {index} of the optimizer>"),
+            "index": index,
+            "divisor": self.divisor_of(param),
+            "fixed_accum_dtype": accum_dtype,
+            "counts_in_norm": adapter.counts_in_norm(param, group),
+        }
+        self.layouts.append(ShardLayout(param, full_shape(param), group, comm_dtype, **gradient, **place))
         return self.layouts[-1]

@@ -1,4 +1,4 @@
-"""What surrounds the optimizer's step: the last reduction, step hooks, the norm, NaN and the monitor's record."""
+"""The update, from the last reduction to the new loss scale: hooks, the norm, clipping, NaN and the record."""
 
 import contextlib
 import math
@@ -9,57 +9,61 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._torch import multiply_each
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
 from ..errors import NonFiniteError
 from ..gradients import phase
-from ..gradients.grad_norm import GradNormResult, NonFinite, measure_norm, trace_nonfinite
+from ..gradients.grad_norm import GradNormResult, NonFinite, NormMeter, trace_nonfinite
 from ..gradients.hooks import check_callable
 from ..gradients.phase import Phase
 from ..gradients.storage import InGrad
 from ..gradients.window import Contents, Window
 from ..log import announce, logger, nonfinite_places, rank_listing, warn
 from ..monitor.recorder import Outcome, Recorder, Update
+from ..optim.shard_step import Gradients
+from ..optim.step_hooks import Hooks, run_hooks, step_hooks_of
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
 from .join import Join
 from .model_changes import ModelChanges
+from .stage import Stage
 
-
-def _clipping_factor(norm: float, limit: float) -> float:
-    return min(limit / (norm + 1e-6), 1.0)
+Block = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class Updater:
-    """Owns the step hooks, the norm of the update under way, and where NaN appeared in the last one."""
+    """Owns the step hooks, what the program's clipping has found, and where NaN appeared in the last update."""
 
     def __init__(
         self,
         adapter: EngineAdapter,
+        stage: Stage,
         window: Window,
         accumulation: Accumulation,
         direct: DirectBackward,
         changes: ModelChanges,
         recorder: Recorder | None,
         join: Join,
-        on_nonfinite: str,
     ) -> None:
-        self._adapter, self._window, self._accumulation, self._direct = adapter, window, accumulation, direct
-        self._changes, self._recorder, self._on_nonfinite = changes, recorder, on_nonfinite
-        self._join = join
+        self._adapter, self._stage, self._window, self._accumulation = adapter, stage, window, accumulation
+        self._direct, self._changes, self._recorder, self._join = direct, changes, recorder, join
+        self._reduced = window.reducer.reduced
         self._model_parts: CommGroup | None = adapter.model_parallel_group()
+        self._meter = NormMeter(window, self._model_parts)
         self.is_model_parallel: bool = self._model_parts is not None or adapter.has_experts()
+        self.limit_is_default = not adapter.names_a_limit()  # then the program's own clipping takes its place
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
-        self.check_optimizer: Callable[[], None] = lambda: None  # may refuse the update
-        self.around_update: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        self._norm: GradNormResult | None = None
-        self._discarded_norm = 0.0
-        self._before_clipping: GradNormResult | None = None  # by the program
+        self.around_update: Block = contextlib.nullcontext
+        self.with_unscaled_gradients: Block = contextlib.nullcontext  # in `.grad`, where those have the loss scale
+        self._before_clipping: GradNormResult | None = None  # valid while the stores count as clipped
+        self._has_run_hooks = self._was_applied = False
+        self._begun = 0  # the update that the recorder has been told of
+        self._discarded_norm = 0.0  # of a window that a step hook has discarded
         accumulation.before_discard = self._record_discarded
+        join.follow_clipping = lambda: self.clip_norm(math.inf)
 
     @property
     def is_updating(self) -> bool:
@@ -72,79 +76,153 @@ class Updater:
         return handle
 
     def norm(self) -> GradNormResult:
-        """Outside an update it is measured now, so all ranks must ask."""
-        if self._norm is not None:
-            return self._norm
+        """Measured now, so all ranks must ask."""
         self._sync(Kind.CHECK_OVERFLOW)
-        return measure_norm(self._window, self._model_parts, detailed=False)
+        return self._meter.measure(detailed=False)
+
+    # The program's own clipping
 
     def clip_norm(self, limit: float) -> float:
         """Clips the window's gradients by their global norm, on all ranks. Returns the norm from before."""
-        window = self._window
-        self._accumulation.check_readable("clip_grad_norm_()")
-        self._sync(Kind.CHECK_OVERFLOW)
-        if not window.is_open:
-            return 0.0
-        result = self._before_clipping = measure_norm(window, self._model_parts, self._is_recorded())
-        norm = result.norm / window.storage.loss_scale()
-        window.reducer.reduced.clip(_clipping_factor(norm, limit) if result.is_finite else 1.0)
-        if window.storage.in_grad is InGrad.ALL:  # where the program holds the stores themselves
-            window.reducer.reduced.hand_out()
+        if Vote.MISSED_UPDATES in self._before_clipping_on_all_ranks():
+            limit = min(self._window.comm.rank_sync.collect(float(limit)))
+        if not self._window.is_open:
+            return self._discarded_norm
+        result = self._meter.measure(self._is_recorded())
+        norm = result.norm / self._stage.loss_scale()
+        self._before_clipping = self._before_clipping or result
+        self._stage.set_norm(norm)
+        self._clip(_clipping_factor(norm, limit) if result.is_finite else 1.0)
+        self._reduced.clipped_norm = result.norm * self._reduced.factor if result.is_finite else None
+        if self._stage.in_grad is InGrad.ALL:  # where the program holds the stores themselves
+            self._reduced.hand_out()
         return norm
 
-    def _is_recorded(self) -> bool:
-        return self._recorder is not None and self._recorder.is_due(self._adapter.updates() + 1)
+    def note_clipped(self) -> None:
+        """On all ranks, before the program clips in another way."""
+        self._before_clipping_on_all_ranks()
+        if self._window.is_open:
+            self._clip(1.0)
+
+    def _before_clipping_on_all_ranks(self) -> Vote:
+        """Step hooks come before clipping, so those of a complete window run now."""
+        self._accumulation.check_readable("clip_grad_norm_()")
+        is_complete = self._accumulation.status is Status.COMPLETE and Phase.STEP_HOOKS not in self._window.phases
+        votes = Vote.HAS_STEP_HOOKS if self.step_hooks and is_complete else Vote.NONE
+        votes = self._sync(Kind.CLIP, votes | Vote.MISSED_UPDATES if self._join.is_following else votes)
+        self._forget_stale_clipping()
+        if Vote.HAS_STEP_HOOKS in votes:
+            self._run_step_hooks()
+            self._accumulation.status = Status.COMPLETE  # the step counts as skipped if one has discarded
+        return votes
+
+    def _clip(self, factor: float) -> None:
+        self._reduced.factor *= factor
+        self._reduced.is_clipped = True
+
+    def _forget_stale_clipping(self) -> None:
+        if not self._reduced.is_clipped and Phase.STEP_HOOKS not in self._window.phases:
+            self._before_clipping, self._has_run_hooks = None, False
+
+    # The update
 
     def take_step(self, lr_kwargs: dict[str, Any] | None) -> None:
-        with self.updating() as has_gradients:
-            if has_gradients and (self._adapter.can_skip_update() or self.norm().is_finite):
-                self._adapter.update(lr_kwargs)
-            else:
-                self._adapter.skip_update(lr_kwargs, math.inf if has_gradients else self._discarded_norm)
+        if self._adapter.is_wrapped:
+            self._adapter.optimizer.step()  # which comes to `update`, through whatever has been wrapped around it
+        else:
+            self.update()
+        self._adapter.count_update(self._was_applied, lr_kwargs)
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[bool]:
-        """Around the optimizer's step. Yields whether there are gradients, which are then reduced and measured."""
-        window, accumulation = self._window, self._accumulation
+    def update(self) -> None:
+        window, accumulation, sharded = self._window, self._accumulation, self._stage.sharded
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
-        self.check_optimizer()
-        votes = Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE
-        votes = self._sync_with_changes(
-            Kind.STEP, votes | Vote.MISSED_UPDATES if self._join.has_missed_updates else votes
-        )
-        if Vote.MISSED_UPDATES in votes:
-            self._join.share_options()
-        self._discarded_norm = 0.0
-        if self._recorder is not None:
-            self._recorder.begin_update(self._adapter.updates() + 1)
-        if Vote.HAS_STEP_HOOKS in votes and window.is_open:
-            self._run_step_hooks()
+        hooks = step_hooks_of(sharded.tree.members.values()) if sharded else ([], [])
+        votes = self._agree_to_step(any(hooks))
+        self._forget_stale_clipping()
+        if window.is_open:
+            self._discarded_norm = 0.0
+        if Vote.HAS_STEP_HOOKS in votes and self._run_step_hooks():
+            votes |= Vote.NEEDS_NORM
+        self._begin_record()
+        self._was_applied, is_measured = False, False
         if window.is_open or not self._discarded_norm:
             self.nonfinite.clear()
-        window.view.retire()
         if window.is_open:
-            self._norm = self._measure()
-            window.storage.before_update()
-        elif accumulation.status is not Status.DISCARDED:
+            norm, is_measured = self._measure(Vote.NEEDS_NORM in votes), True
+        elif accumulation.status is not Status.DISCARDED and not self._discarded_norm:
             cause = "zero_grad() dropped them" if accumulation.drops else "no backward has run since the last update"
             warn(f"step() found no gradients, because {cause}. The update is skipped.")
         try:
-            with window.phases.block(Phase.UPDATING), self._changes.holding_frozen(), self.around_update():
-                yield window.is_open
+            if not is_measured:
+                self._adapter.set_global_norm(self._discarded_norm)
+            elif math.isfinite(norm):
+                self._apply(norm, hooks if Vote.HAS_OPTIMIZER_HOOKS in votes else None)
+            else:
+                self._stage.set_norm(math.inf)
+                self._stage.update_scale(has_overflow=True)
             if self._recorder is not None:
                 self._recorder.finish()
         finally:
-            self._norm = None
+            self._discarded_norm, self._begun = 0.0, 0
             accumulation.end_update()
 
-    def clip(self, limit: float) -> float:
-        """Clips on stage 0 in fp32, where no wrapper of DeepSpeed's does it, and returns the norm from before."""
-        result = self.norm()
-        self._adapter.set_global_norm(norm := result.norm / self._window.storage.loss_scale())
-        if (factor := limit / (norm + 1e-6)) < 1:
-            multiply_each([each.param.grad for each in result.layouts if each.param.grad is not None], factor)
+    def _agree_to_step(self, has_optimizer_hooks: bool) -> Vote:
+        self._changes.follow_optimizer()
+        if self._stage.sharded is not None:
+            self._stage.sharded.catch_up()
+        self._window.take_back()  # which may edit the gradients
+        votes = Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE
+        votes |= Vote.HAS_OPTIMIZER_HOOKS if has_optimizer_hooks else Vote.NONE
+        votes |= Vote.MISSED_UPDATES if self._join.has_missed_updates else Vote.NONE
+        votes |= Vote.NEEDS_NORM if self._reduced.clipped_norm is None else Vote.NONE
+        if Vote.MISSED_UPDATES in (votes := self._sync_with_changes(Kind.STEP, votes)):
+            self._join.share_options()
+        return votes
+
+    def _measure(self, needs_norm: bool) -> float:
+        """Returns the norm of the gradients as they now are, loss-scaled. It is infinite if they cannot be applied."""
+        step, is_recorded, before = self._adapter.updates() + 1, self._is_recorded(), self._before_clipping
+        if needs_norm or (norm := self._reduced.clipped_norm) is None:
+            result = self._meter.measure(is_recorded)
+            if not result.is_finite:
+                self._report_nonfinite(step, result, is_recorded)
+                return math.inf
+            norm, before = result.norm, before or result
+        assert before is not None
+        self._stage.set_norm(before.norm / self._stage.loss_scale())
+        if is_recorded:
+            self._record(step, before, Outcome.AS_USUAL, is_applied=True)
         return norm
+
+    def _apply(self, norm: float, hooks: tuple[Hooks, Hooks] | None) -> None:
+        """`hooks` are the optimizer's, if any rank has some. They see the parameters and the clipped gradients."""
+        window, reduced, scale = self._window, self._reduced, self._stage.loss_scale()
+        limit = 0.0 if reduced.is_clipped and self.limit_is_default else self._adapter.clipping_limit()
+        factor = _clipping_factor(norm / scale, limit) if limit > 0 else 1.0
+        if hooks is not None:
+            self._clip(factor)
+            factor = 1.0
+            if self._stage.in_grad is InGrad.ALL:
+                reduced.hand_out()
+            with self._in_hooks(), self.with_unscaled_gradients():
+                for layout in window.layouts if self._stage.in_grad is InGrad.ALL else ():
+                    layout.param.grad = layout.param.grad if reduced.is_used(layout) else None
+                run_hooks(hooks[0])
+            self._sync_with_changes(Kind.UPDATE)
+            if not window.is_open:
+                return
+        used = reduced.used & ~sum(1 << index for index in window.view.withheld())
+        with window.phases.block(Phase.UPDATING):
+            self._stage.step(Gradients(window.layouts, reduced.unclipped(), used, reduced.factor * factor / scale))
+        self._was_applied = True
+        try:
+            if hooks is not None:
+                with self._in_hooks():
+                    run_hooks(hooks[1])
+        finally:
+            window.view.retire()  # while the scale is the one that the gradients have
+            self._stage.update_scale(has_overflow=False)
 
     def _sync(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:
         if self._accumulation.drops:
@@ -156,24 +234,33 @@ class Updater:
         self._changes.settle(findings, votes := self._sync(kind, votes | vote))
         return votes
 
-    def _run_step_hooks(self) -> None:
+    @contextlib.contextmanager
+    def _in_hooks(self) -> Iterator[None]:
         self._accumulation.status = Status.COMPLETE
         with self._window.phases.block(Phase.STEP_HOOKS):
+            yield
+
+    def _run_step_hooks(self) -> bool:
+        """Once for each update. Returns whether they have run now."""
+        if self._has_run_hooks or not self._window.is_open:
+            return False
+        self._begin_record()
+        with self._in_hooks():
             for hook in list(self.step_hooks.values()):
                 self._adapter.call_step_hook(hook)
         self._sync_with_changes(Kind.UPDATE)
+        self._has_run_hooks = True
+        return True
 
-    def _measure(self) -> GradNormResult:
-        step = self._adapter.updates() + 1
-        is_recorded = self._is_recorded()
-        if self._window.reducer.reduced.is_clipped:
-            self._window.reducer.reduced.hand_out()
-        result = measure_norm(self._window, self._model_parts, detailed=is_recorded)
-        if not result.is_finite:
-            self._report_nonfinite(step, result, is_recorded)
-        elif is_recorded:
-            self._record(step, result, Outcome.AS_USUAL, is_applied=True)
-        return result
+    # Records, and NaN
+
+    def _is_recorded(self) -> bool:
+        return self._recorder is not None and self._recorder.is_due(self._adapter.updates() + 1)
+
+    def _begin_record(self) -> None:
+        if self._recorder is not None and (step := self._adapter.updates() + 1) != self._begun:
+            self._recorder.begin_update(step)
+            self._begun = step
 
     def _record(self, step: int, result: GradNormResult, outcome: Outcome, is_applied: bool = False) -> None:
         """The record of an update that is applied is finished after it."""
@@ -192,7 +279,7 @@ class Updater:
         is_intact = Phase.STEP_HOOKS in phases and not phases.has_pass() and window.contents is Contents.REDUCED
         if not all(window.comm.rank_sync.collect(is_intact)):
             return
-        result = measure_norm(window, self._model_parts, detailed=self._recorder is not None)
+        result = self._meter.measure(detailed=self._recorder is not None)
         self._discarded_norm = result.norm / window.storage.loss_scale() if result.is_finite else math.inf
         self.nonfinite.clear()
         is_routine = not result.is_finite and self._is_routine(self._trace_nonfinite(result))
@@ -224,7 +311,11 @@ class Updater:
             found += f" The loss itself was not finite on {rank_listing(bad_losses)}, so look in the forward pass."
         if is_routine:
             logger.debug("deepspeed_ext: %s The loss scale is too high.", found)
-        elif self._on_nonfinite == "raise":
+        elif self._stage.settings.on_nonfinite == "raise":
             raise NonFiniteError(f"{found} The weights are unchanged; engine.grads.discard() lets training go on.")
         else:
             announce(f"{found} The update is skipped.")
+
+
+def _clipping_factor(norm: float, limit: float) -> float:
+    return min(limit / (norm + 1e-6), 1.0)

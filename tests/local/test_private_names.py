@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 
 import deepspeed_ext
 from deepspeed_ext import _torch
@@ -109,7 +108,15 @@ def test_a_name_that_torch_has_lost_is_named(monkeypatch):
 
 def test_each_name_that_we_replace_in_deepspeeds_code_is_checked_at_start():
     promised = set(re.findall(r"\w+", " ".join(functions.USES.values())))
-    not_deepspeeds = {"frozen", "require_backward_grad_sync", "partition", "comms_dict", "enabled", "load"}
+    not_deepspeeds = {
+        "is_in_checkpoint",
+        "pin_memory",
+        "require_backward_grad_sync",
+        "partition",
+        "comms_dict",
+        "enabled",
+        "load",
+    }
     not_deepspeeds |= {"zero_nvme_offload_optimizer"}  # only some releases ask it in a load of the model's file
     replaced = {
         keyword.arg
@@ -123,30 +130,14 @@ def test_each_name_that_we_replace_in_deepspeeds_code_is_checked_at_start():
     assert replaced - promised - not_deepspeeds == {None}
 
 
-def step_that_measures_otherwise(self):
-    self.overflow_checker.check()
-    self._update_scale(self.get_global_norm(self._another_norm()))
-
-
-def step_that_keeps_a_result(self):
+def step_that_updates_otherwise(self):
     self.zero_optimization_partition_gradients(self.enable_backward_allreduce)
     self._commit_decoupled_checkpoint()
-    self.norm = self._take_model_step()
+    self._another_step()
 
 
-@pytest.mark.parametrize(
-    ("owner", "planted", "cause"),
-    [
-        (
-            FP16_UnfusedOptimizer,
-            step_that_measures_otherwise,
-            "FP16_UnfusedOptimizer.step does not use get_weight_norm",
-        ),
-        (DeepSpeedEngine, step_that_keeps_a_result, "DeepSpeedEngine.step uses the result of _take_model_step"),
-    ],
-)
-def test_a_release_that_changes_the_inside_of_a_function_is_refused(owner, planted, cause, monkeypatch):
-    monkeypatch.setattr(planted, "__module__", owner.__module__)
-    monkeypatch.setattr(owner, "step", planted)
-    with pytest.raises(deepspeed_ext.DeepSpeedExtError, match=cause):
+def test_a_release_that_changes_the_inside_of_a_function_is_refused(monkeypatch):
+    monkeypatch.setattr(step_that_updates_otherwise, "__module__", DeepSpeedEngine.__module__)
+    monkeypatch.setattr(DeepSpeedEngine, "step", step_that_updates_otherwise)
+    with pytest.raises(deepspeed_ext.DeepSpeedExtError, match=r"DeepSpeedEngine\.step does not use _take_model_step"):
         compat.check_deepspeed()

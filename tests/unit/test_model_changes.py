@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import FusedAdam
 from harness import (
-    DEVICE,
     EACH_STORAGE,
     STAGES,
     Net,
@@ -25,23 +24,15 @@ from harness import (
     weights,
 )
 from language_models import llama, tokens
+from optimizers import adamw, decaying_sgd
 from small_model import Small, plain
 from torch import nn
 
 from deepspeed_ext import DeepSpeedExtError
 from deepspeed_ext.comm.rank_sync import RankSync
-from deepspeed_ext.optim.masters import Masters
 
 pytestmark = pytest.mark.filterwarnings("error:deepspeed_ext")
 WITH_MASTERS = [*EACH_STORAGE[1:], Setup(0, "bf16"), Setup(3, "bf16", persist_below=10**6)]
-
-
-def adamw(params):
-    return torch.optim.AdamW(params, lr=0.01, weight_decay=0.5)
-
-
-def decaying_sgd(params):
-    return torch.optim.SGD(params, lr=0.1, momentum=0.5, weight_decay=0.3)
 
 
 def writing(engine):
@@ -85,12 +76,11 @@ def test_freezing_and_writing_with_the_whole_layout_and_with_fused_adam(kind):
 
 @pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(2), Setup(3), Setup(3, "fp16", offload=True)], ids=str)
 @pytest.mark.ranks(2)
-def test_a_steady_run_compares_no_notes_and_copies_no_weights(setup, monkeypatch):
+def test_a_steady_run_compares_no_notes(setup, monkeypatch):
     engine = setup.engine()
     engine.module.blocks[0].requires_grad_(False)
     train(engine, 1)
     monkeypatch.setattr(RankSync, "collect", pytest.fail)
-    monkeypatch.setattr(Masters, "take_over", lambda masters, params, written: params and pytest.fail("copied"))
     assert train(engine, 2).global_steps == 3
 
 
@@ -184,31 +174,6 @@ def test_a_write_on_one_rank_is_named_on_all(stage):
     with torch.no_grad():
         engine.module.gain.fill_(0.25)
     assert weights(train(engine, 1))["gain"].item() == pytest.approx(0.25, abs=0.1)
-
-
-def unfreeze(engine):
-    engine.module.frozen.requires_grad_(True)
-
-
-def add_group(engine):
-    engine.module.head.bias = nn.Parameter(torch.zeros(11, device=DEVICE, dtype=engine.module.gain.dtype))
-    engine.basic_optimizer.add_param_group({"params": [engine.module.head.bias]})
-
-
-@pytest.mark.parametrize("setup", [Setup(0, "bf16"), Setup(1), Setup(2, gas=2), Setup(3)], ids=str)
-@pytest.mark.parametrize(("change", "name"), [(unfreeze, "frozen.weight"), (add_group, "head.bias")])
-@pytest.mark.ranks(2)
-@pytest.mark.pairwise
-def test_what_cannot_train_is_named_and_a_new_engine_trains_it(setup, change, name):
-    engine = train(setup.engine(), 1)
-    change(engine)
-    before = weights(engine)
-    with pytest.raises(DeepSpeedExtError, match=rf"{name}.*engine\.destroy\(\)"):
-        train(engine, 1)
-    assert_identical(weights(engine), before)
-    engine.destroy()
-    engine = initialize(model=engine.module, optimizer=sgd(engine.module.parameters()), config=setup.config())
-    assert not torch.equal(weights(train(engine, 1))[name], before[name])
 
 
 @pytest.mark.parametrize("stage", STAGES)

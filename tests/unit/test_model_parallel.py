@@ -10,6 +10,7 @@ from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
 from harness import (
     DEVICE,
     DTYPES,
+    TOLERANCE,
     Batch,
     Setup,
     assert_close,
@@ -196,7 +197,12 @@ def test_pipelines(setup):
     assert_ours_ran(engine)
     with pytest.raises(DeepSpeedExtError, match="not available in a pipeline"):
         engine.probe()
-    if setup.precision != "fp16":
+    wholes = {
+        name: grad for own in from_all_ranks({n: g.cpu() for n, g in expected.items()}) for name, grad in own.items()
+    }
+    norm = torch.nn.utils.get_total_norm(wholes.values()).item()
+    assert float(engine.get_global_grad_norm()) == pytest.approx(norm, rel=TOLERANCE[setup.precision])
+    if setup.precision == "bf16" or setup.stage:  # else DeepSpeed never scales the loss, or has the first stage's norm
         stock = pipeline(setup, stock=True)
         start = master_weights(stock)
         for update in range(2):

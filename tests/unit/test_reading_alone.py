@@ -85,7 +85,8 @@ def test_weights_on_disk(shared_path, swapping):
 def test_a_reader_waits_for_a_rank_that_has_still_to_update(impatient, shared_path):
     setup = Setup(3, persist_below=0)  # so that no gather ends the update
     engine, twin = setup.engine(), setup.twin().train(1)
-    engine._training.stage.before_update = lambda: time.sleep(0.5 * (rank() == 1))
+    step = engine.basic_optimizer.step
+    engine.basic_optimizer.step = lambda: (time.sleep(0.5 * (rank() == 1)), step())
     micro_step(engine, 0)
     if rank() == 0:
         read_weights(engine, twin)

@@ -7,7 +7,6 @@ import math
 import deepspeed
 import pytest
 import torch
-from deepspeed.moe.layer import MoE
 from deepspeed.utils import safe_get_full_grad
 from harness import EACH_STORAGE, Setup, assert_identical, batch, master_weights, rank, train, weights
 
@@ -65,15 +64,6 @@ def test_the_weights_alone_come_from_the_tag_that_is_asked_for(options, shared_p
     fresh.load_checkpoint(shared_path, "earlier", **options)
     assert_identical(weights(fresh), expected)
     assert_identical(master_weights(fresh), expected)
-
-
-def test_a_fault_that_is_left_to_an_old_release_gets_a_warning(recwarn):
-    def make_model():
-        return MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2)
-
-    Setup(0, clip=1.0).engine(make_model)
-    warned = ["leaves out other ranks' experts. Upgrade to 0.20.2" in str(each.message) for each in recwarn]
-    assert any(warned) == compat.is_before("0.20.2")
 
 
 @pytest.mark.filterwarnings("error:deepspeed_ext")

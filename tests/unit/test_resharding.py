@@ -91,7 +91,10 @@ def test_on_fewer_ranks_and_then_on_more(setup, zero, stock, shared_path):
     train_alike(fewer, 2).save_checkpoint(own_folder(shared_path))
     more = start(setup, other_start, zero=zero | {"sub_group_size": 150})
     more.load_checkpoint(shared_path / "together")
-    twin_after(setup, 6).assert_weights(train_alike(more, 2))
+    twin = twin_after(setup, 6)
+    for name, decayed in master_weights(first).items() if stock else ():  # DeepSpeed steps what nobody has used
+        twin.params[name].data.copy_(decayed if "unused" in name else twin.params[name])
+    twin.assert_weights(train_alike(more, 2))
 
 
 @pytest.mark.pairwise
@@ -129,8 +132,8 @@ def test_the_weights_alone_load_anywhere(saver, loader, how, shared_path):
 
 def test_a_rank_copies_only_its_own_share(shared_path, monkeypatch):
     train(Setup(2).engine(Net, adamw), 1).save_checkpoint(shared_path)
-    engine, copied, copy = Setup(3).engine(Net, adamw), [], reshard._copy
-    monkeypatch.setattr(reshard, "_copy", lambda pieces, to: copied.extend(pieces) or copy(pieces, to))
+    engine, copied = Setup(3).engine(Net, adamw), []
+    monkeypatch.setattr(reshard, "Piece", lambda *args, make=reshard.Piece: copied.append(make(*args)) or copied[-1])
     engine.load_checkpoint(shared_path)
     share = sum(param.ds_tensor.ds_numel for param in engine.module.parameters())
     assert 3 * share < sum(len(piece.values) for piece in copied) <= 4 * share  # weights, masters and two moments

@@ -18,6 +18,7 @@ from deepspeed_ext import DeepSpeedExtError
 def test_round_robin_partitions_and_padded_chunks(setup, shared_path):
     engine, twin = train(setup.engine(zero={"round_robin_gradients": True}), 1), setup.twin().train(1)
     params = {name: param for name, param in engine.module.named_parameters() if param.requires_grad}
+    params = {name: param for name, param in params.items() if "unused" not in name}
 
     def assert_reads(read, expected):
         actual = {name: read(param) for name, param in params.items()}
@@ -32,7 +33,7 @@ def test_round_robin_partitions_and_padded_chunks(setup, shared_path):
         engine.save_checkpoint(shared_path)
         engine.load_checkpoint(shared_path)
     engine.backward(engine(batch(1)))
-    assert_identical({name: safe_get_full_grad(param) for name, param in params.items()}, dict(engine.grads.items()))
+    assert_identical({n: safe_get_full_grad(p) for n, p in params.items()}, {n: engine.grads.full(n) for n in params})
     for name, param in params.items():
         safe_set_full_fp32_param(param, twin.params[name] * 2)
         safe_set_full_optimizer_state(param, twin.params[name] * 3, "momentum_buffer")

@@ -1,6 +1,5 @@
 """Optimizers that need whole parameters get them, and then do what they do in one process."""
 
-import logging
 import random
 
 import deepspeed
@@ -56,7 +55,7 @@ def assert_said_once(caplog, text):
 @pytest.mark.parametrize("make", NEED_SHAPES + COUPLE)
 def test_weights_equal_those_of_one_process(setup, make, caplog):
     engine, twin = setup.engine(Net, make, zero_allow_untested_optimizer=False), setup.twin(Net, make)
-    assert_said_once(caplog, "couples its parameters" if make in COUPLE else "depends on shapes")
+    assert_said_once(caplog, "couples its parameters" if make in COUPLE else "may depend on shapes")
     train_together(engine, twin, 5)
     assert_same_weights(engine, twin)
     assert whole_of(engine).steps == 5
@@ -125,10 +124,13 @@ def test_state_that_the_constructor_made(zero_init):
     assert_same_weights(engine, twin)
 
 
-def test_the_flat_layout_can_be_had_as_before(caplog):
-    ours, stock = (train(Setup(2).engine(Net, lamb, stock, ext=FLAT), 2) for stock in (False, True))
+def test_the_flat_layout_can_be_asked_for(caplog):
+    def lion(params):
+        return optimizers.collection().Lion(params, lr=0.01)
+
+    ours, stock = (train(Setup(2).engine(Net, lion, stock, ext=FLAT), 2) for stock in (False, True))
     assert whole_of(ours) is None and not said(caplog)
-    assert_close(weights(ours), weights(stock))
+    assert_identical(weights(ours), weights(stock))
 
 
 def test_a_callable_sees_true_shapes_under_zero_init():
@@ -155,7 +157,7 @@ def test_schedulers_and_the_optimizers_hooks_run_once(setup, make):
     def halve_gradients(optimizer, *_):
         calls.append(optimizer)
         for param in (param for group in optimizer.param_groups for param in group["params"]):
-            param.grad.mul_(0.5)
+            param.grad is None or param.grad.mul_(0.5)
 
     model, twin, calls = seeded(Net), setup.twin(Net, make), []
     optimizer, scheduler = make(model.parameters()), decay(twin.optimizer)
@@ -237,25 +239,22 @@ def test_a_failure_on_the_owner_is_raised_on_all_ranks(setup):
     assert not torch.equal(before["embed.weight"], after["embed.weight"])
 
 
-def test_an_optimizer_that_communicates_stays_flat_and_says_so(caplog):
+def test_an_optimizer_that_communicates_needs_the_config_to_say_flat():
     class Reducing(torch.optim.SGD):
         def step(self, closure=None):
             torch.distributed.all_reduce(torch.zeros(1, device=DEVICE))
             super().step()
 
-    assert whole_of(train(Setup(2).engine(Net, Reducing), 1)) is None
-    assert_said_once(caplog, "Reducing gets flat slices")
-    with pytest.raises(DeepSpeedExtError, match=r"Reducing cannot have .* communicates between ranks"):
-        Setup(2).engine(Net, Reducing, ext=WHOLE)
+    with pytest.raises(DeepSpeedExtError, match=r'Reducing communicates between ranks .* "flat"'):
+        Setup(2).engine(Net, Reducing)
+    Setup(2).twin(Net, torch.optim.SGD).train(2).assert_weights(train(Setup(2).engine(Net, Reducing, ext=FLAT), 2))
 
 
-def test_deepspeeds_own_path_says_that_it_is_flat(caplog):
+def test_deepspeeds_own_path_needs_the_config_to_say_flat():
     zero = {"zero_quantized_nontrainable_weights": True}
-    with caplog.at_level(logging.WARNING):
-        Setup(2).engine(Net, lamb, zero=zero, deepspeed_ext={})
-    assert sum("Lamb gets flat slices" in message for message in said(caplog)) == (rank() == 0)
+    assert whole_of(train(Setup(2).engine(Net, lamb, zero=zero, deepspeed_ext=FLAT), 1)) is None
     with pytest.raises(DeepSpeedExtError, match="Lamb needs whole parameters, which quantized weights"):
-        Setup(2).engine(Net, lamb, zero=zero, deepspeed_ext={}, zero_allow_untested_optimizer=False)
+        Setup(2).engine(Net, lamb, zero=zero, deepspeed_ext={})
 
 
 @pytest.mark.parametrize("setup", [slow(Setup(2)), slow(Setup(1, "bf16", fp32_accumulation=True)), Setup(3)], ids=str)
@@ -285,7 +284,7 @@ def test_offloading_between_steps(setup):
     train_together(engine, twin, 1)
     engine.offload_states([states.lp_grads] if setup.stage == 3 else None, pin_memory=False)
     if setup.stage == 2:
-        assert all(tensor.is_cpu for _, tensor in tensors_in(list(engine.basic_optimizer.state.values())))
+        assert all(tensor.is_cpu for _, tensor in tensors_in(list(whole_of(engine).tensors())))
     engine.reload_states()
     train_together(engine, twin, 1, start=1)
     assert_same_weights(engine, twin)
@@ -337,7 +336,11 @@ def test_work_state_and_memory_are_shared_out(setup):
     engine = train(setup.but(clip=0.1).engine(Wide, InPlace), 1)
     sizes = [param.numel() for param in Wide().parameters()]
     assert sorted(size for own in from_all_ranks(engine.basic_optimizer.stepped) for size in own) == sorted(sizes)
-    assert 0 < whole_of(engine).state_bytes() <= 4 * (sum(sizes) / world_size() + max(sizes))
+    assert (
+        0
+        < sum(tensor.nbytes for _, tensor in tensors_in(list(whole_of(engine).tensors())))
+        <= 4 * (sum(sizes) / world_size() + max(sizes))
+    )
     engine.backward(engine(batch(1)))
     with PeakMemory() as memory:
         engine.step()

@@ -7,6 +7,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from ...compat.names import check_instance
+from ...config.settings import Settings
 from ...training.adapter import EngineAdapter
 from ...training.stage import Stage
 from .bf16 import Bf16Stage
@@ -25,8 +26,8 @@ STAGE_OF_WRAPPER: dict[type, type[Stage]] = {
 }
 
 
-def stage_of(adapter: EngineAdapter) -> Stage:
+def stage_of(adapter: EngineAdapter, settings: Settings) -> Stage:
     if not adapter.is_wrapped:
-        return Stage(adapter) if adapter.basic_optimizer is None else Stage0(adapter)
+        return Stage(adapter, settings) if adapter.basic_optimizer is None else Stage0(adapter, settings)
     check_instance(adapter.optimizer)
-    return STAGE_OF_WRAPPER[type(adapter.optimizer)](adapter)
+    return STAGE_OF_WRAPPER[type(adapter.optimizer)](adapter, settings)

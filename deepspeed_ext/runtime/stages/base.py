@@ -1,21 +1,28 @@
-"""What our subclasses of DeepSpeed's optimizers share."""
+"""What the stages with master weights share, and our subclasses of DeepSpeed's optimizers.
+
+DeepSpeed's wrapper keeps the memory, the loss scale, the swapping and the files. Its step never runs.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
+from ...comm.ops import Kind, Op
 from ...gradients.window import Window
 from ...log import announce
-from ...optim import checkpoint
+from ...optim import checkpoint, flat_files
+from ...optim.flat_files import FlatFiles
+from ...optim.shard_step import Gradients
+from ...optim.sharded import ShardedOptimizer
 from ...optim.whole import WholeOptimizer
 from ...patching import Patches, replaced
-from ...training import idle_groups
+from ...reduction.layout import ShardLayout
 from ...training.stage import Stage
 from ...training.update import Updater
-from ..whole.layout import WholeLayout
-from . import frozen
+from ...zero3.params import full_shape
+from ..layout_choice import Choice
 from .autocast_scale import AutocastScale
 
 if TYPE_CHECKING:
@@ -30,125 +37,190 @@ class Links(NamedTuple):
     window: Window
     updater: Updater
     zero_grad: Callable[[], None]
-    idle_groups: idle_groups.IdleGroups
+    add_layouts: Callable[[list[ShardLayout]], None]
 
 
 class WrappedStage(Stage):
     """A stage on which one of DeepSpeed's optimizers wraps the program's."""
 
     optimizer_class: ClassVar[type["ExtendedOptimizer"]]
+    sharded: ShardedOptimizer  # None until `adopt_optimizer`
+    links: Links
+    files: FlatFiles
+    autocast_scale: AutocastScale | None = None
+    is_in_checkpoint = False
 
-    def adopt_optimizer(self, links: Links, patches: Patches) -> None:
-        """Makes the wrapper an instance of our subclass. DeepSpeed chooses its class in code that we cannot reach."""
-        for name, value in {"__class__": self.optimizer_class, "_stage": self, "_links": links}.items():
-            patches.set(self.optimizer, name, value)
-        self.optimizer.adopt(patches)
+    def adopt_optimizer(
+        self, links: Links, choice: Choice, flats: dict[int, list[torch.Tensor]], patches: Patches
+    ) -> None:
+        """Makes the wrapper an instance of our subclass. DeepSpeed chooses its class in code that we cannot reach.
 
-    def holding_still(self, params: list[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
-        if layout := self.optimizer.layout:  # which can leave them out
-            return replaced(layout, frozen=set(params))
-        return frozen.held_still(self.optimizer, self.masters, params)
+        `flats` is what it had put into the optimizer's groups.
+        """
+        wrapper, self.links, self.patches = self.optimizer, links, patches
+        self.sharded = ShardedOptimizer(choice.tree, self.masters, links.window.comm, *choice.way, full_shape)
+        self.files = FlatFiles(self.sharded, flats)
+        patches.set(wrapper, "_stage", self)
+        patches.set(wrapper, "__class__", self.optimizer_class)
+        for hook in [*getattr(wrapper, "_grad_acc_hooks", ()), *getattr(wrapper, "_leaf_module_hooks", ())]:
+            hook.remove()  # as its `destroy` would
+        getattr(wrapper, "ipg_buckets", {}).clear()
+        if hasattr(wrapper, "unregister_grad_acc_post_hooks"):
+            wrapper.unregister_grad_acc_post_hooks()
+        if self.sharded.whole and getattr(wrapper, "elastic_checkpoint", False):
+            patches.set(wrapper, "elastic_checkpoint", False)  # ours are so anyway
+        self.adopt(patches)
+        self.sharded.take_over(patches, lambda closure: self.optimizer.step(closure), self.changing_weights)
+
+    def adopt(self, patches: Patches) -> None:
+        """Drops what the wrapper has allocated for its own step."""
+
+    def first_layouts(self) -> list[ShardLayout]:
+        """Of the parameters that the wrapper has."""
+        raise NotImplementedError
+
+    def add_late(self, params: list[torch.Tensor]) -> None:
+        """Makes layouts and empty master weights for parameters that the wrapper does not have."""
+        raise NotImplementedError
+
+    def has_changed(self) -> bool:
+        return self.sharded is not None and bool(self.sharded.untrained())
+
+    def make_layouts(self) -> list[ShardLayout]:
+        if self.sharded is None:
+            return self.first_layouts()
+        return self.train_also(self.sharded.untrained())
+
+    @torch.inference_mode(False)
+    def train_also(self, params: list[torch.Tensor]) -> list[ShardLayout]:
+        """It needs no other rank, but all must do the same before their next exchange. Returns the new layouts."""
+        known = len(self.layouts)
+        self.adapter.refresh_names()
+        self.add_late(params)
+        self.masters.take_over(parts := [self.masters.parts[param] for param in params])
+        self.sharded.look()
+        self.links.window.comm.rank_sync.log(Op(Kind.TRAIN, tuple(part.layout.name for part in parts)))
+        return self.layouts[known:]
+
+    def changing_weights(self) -> contextlib.AbstractContextManager[object]:
+        return self.links.updater.around_update()
+
+    def step(self, grads: Gradients) -> None:
+        self.sharded.step(grads)
+
+    def update_scale(self, has_overflow: bool) -> None:
+        self.optimizer.overflow = has_overflow
+
+    def set_norm(self, norm: Any) -> None:
+        self.optimizer._global_grad_norm = norm
+        super().set_norm(norm)
+
+    def in_checkpoint(self) -> contextlib.AbstractContextManager[object]:
+        self.sharded.catch_up()
+        return replaced(self, is_in_checkpoint=True)
+
+    def after_load(self) -> None:
+        """Stage 3 loads the weights from their masters anyway."""
+        if self.masters.are_loaded and (self.adapter.zero_stage < 3 or self.masters.buffers):
+            self.sharded.write_weights()
+        self.masters.are_loaded = False
+
+    def load_scale(self, state_dict: dict[str, Any]) -> None:
+        """Of one rank's file."""
 
 
 class ExtendedOptimizer(_Stock):
-    """Comes before a stock class in the bases. The gradients are then our window's, and the norm is the updater's."""
+    """Comes before a stock class in the bases, and `torch.optim.Optimizer` after it.
+
+    To the program it is the optimizer that it wraps, whose other attributes and methods it has too.
+    """
 
     _stage: Any
-    _links: Links
-    layout: WholeLayout | None = None  # None is the flat one
-    _autocast_scale: AutocastScale | None = None
 
     @property
     def whole(self) -> WholeOptimizer | None:
-        return self.layout.whole if self.layout else None
+        return self._stage.sharded.whole
 
-    def adopt(self, patches: Patches) -> None:
-        """Takes DeepSpeed's own gradient hooks off, as its `destroy` would."""
-        for hook in [*getattr(self, "_grad_acc_hooks", ()), *getattr(self, "_leaf_module_hooks", ())]:
-            hook.remove()
-        getattr(self, "ipg_buckets", {}).clear()
-        if hasattr(self, "unregister_grad_acc_post_hooks"):
-            self.unregister_grad_acc_post_hooks()
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._links.zero_grad()
+        self._stage.links.zero_grad()
 
     def step(self, closure: Any = None) -> Any:
-        if not self._links.updater.is_updating:  # called by the program, not by engine.step()
-            with self._links.updater.updating() as has_gradients:
-                return self.step(closure) if has_gradients else None
-        # DeepSpeed raises the loss scale before it unscales, which halves that step's gradients.
-        good_steps: list[None] = []
-        update_scale: Any = self._autocast_scale or getattr(self, "_update_scale", None)
-
-        def postpone_growth(has_overflow: bool = False) -> None:
-            update_scale(True) if has_overflow else good_steps.append(None)
-
-        with (
-            self._stock_view(),
-            replaced(self, _update_scale=postpone_growth, torch_autocast_gradscaler=None),
-            self.layout.updating(self._unclipped_grads()) if self.layout else contextlib.nullcontext(),
-        ):
-            result = self._update(closure)
-        if good_steps:
-            update_scale(False)
-        return result
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._stage.links.updater.update()
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
-        with self._stock_view():
-            state_dict = super().state_dict()
-        return state_dict | self.layout.state_dict() if self.layout else state_dict
+        stage = self._stage
+        if not stage.is_in_checkpoint:
+            return self.optimizer.state_dict()
+        with stage.files.saving() as record:
+            state_dict = super().state_dict() | {flat_files.KEY: record}
+        if self.whole is not None:
+            parts = stage.masters.parts.values()
+            shards = {layout.name: (flat, offset, layout.start, layout.stop) for layout, flat, offset in parts}
+            state_dict[checkpoint.KEY] = checkpoint.save(self.whole) | {"shards": shards}
+        return state_dict | (stage.autocast_scale.state_dict() if stage.autocast_scale else {})
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        saved = None
-        if self.layout and kwargs.get("load_optimizer_states", args[1] if len(args) > 1 else True):
-            given = args[0] if args else kwargs.get("state_dict_list", kwargs.get("state_dict"))
-            if isinstance(given, list):  # stage 0 gets one for all ranks, and a universal checkpoint gives none
-                given = given[min(torch.distributed.get_rank(self.dp_process_group), len(given) - 1)]
-            saved = (given or {}).get(checkpoint.KEY)
-            self._become_flat() if saved is None else checkpoint.check(self.layout.whole, saved)
-        with self._stock_view():
+        stage, given = self._stage, args[0] if args else kwargs.get("state_dict_list", kwargs.get("state_dict"))
+        if isinstance(given, list):  # stage 0 gets one for all ranks, and a universal checkpoint gives none
+            given = given[min(torch.distributed.get_rank(self.dp_process_group), len(given) - 1)]
+        if given and "param_groups" in given and not stage.is_in_checkpoint:
+            return self.optimizer.load_state_dict(given)
+        given, with_state = given or {}, kwargs.get("load_optimizer_states", args[1] if len(args) > 1 else True)
+        saved = given.get(checkpoint.KEY) if with_state and self.whole else None
+        if with_state and self.whole:
+            self.become_flat() if saved is None else checkpoint.check(self.whole, saved)
+        with stage.files.loading(given.get(flat_files.KEY), with_state):
             super().load_state_dict(*args, **kwargs)
-        if self.layout and saved is not None:
-            checkpoint.load(self.layout.whole, saved)
+        stage.masters.are_loaded = True
+        if saved is not None:
+            stage.sharded.load_whole_state(saved)
+        if with_state:
+            stage.load_scale(given)
 
-    def load_flat_state(self, state_dict: dict[str, Any], options: list[dict[str, Any]]) -> None:
-        """Loads the inner optimizer's state. `options` are those of the group of each flat tensor of master weights."""
-        self._become_flat()
-        with self._showing_masters():
-            groups = self.optimizer.state_dict()["param_groups"]
-            groups = [own | options[n[0]] | {"params": n} if (n := own["params"]) else own for own in groups]
-            self.optimizer.load_state_dict(state_dict | {"param_groups": groups})
+    def train_also(self, names: Iterable[str]) -> None:
+        """Those of a checkpoint's trained parameters that this optimizer holds too, but as frozen ones."""
+        stage = self._stage
+        untrained = {stage.adapter.param_names.get(param): param for param in stage.sharded.without_masters}
+        if params := [untrained[name] for name in names if name in untrained]:
+            stage.links.add_layouts(stage.train_also(params))
 
-    def _update(self, closure: Any) -> Any:
-        return super().step(closure)
+    def fits(self, state_dict: dict[str, Any]) -> bool:
+        return self._stage.files.fits(state_dict.get(flat_files.KEY))
 
-    def _unclipped_grads(self) -> list[torch.Tensor] | None:
-        """The gradients that DeepSpeed would copy to fp32 a group at a time. Whole parameters' owners do that."""
-        return None
+    def load_by_parameter(self, states: Any, inner: dict[str, Any], record: Any, options: Any) -> None:
+        """From a checkpoint that was cut otherwise. `inner` is its optimizer's state dict, without the flat tensors."""
+        self.become_flat()
+        self._stage.files.load(states, inner, record, options)
 
-    def _link_all_hp_params(self) -> None:
-        super()._link_all_hp_params()
-        if self.layout:
-            self.layout.link_states()
+    def load_uncut(self, inner: dict[str, Any], record: Any) -> None:
+        """`inner` is the optimizer's state dict from a file that is cut alike."""
+        self.become_flat()
+        with self._stage.files.loading(record, with_state=True):
+            for flat, group in getattr(self, "sub_group_to_group_id", {}).items():  # stage 3 leaves its groups empty
+                self.optimizer.param_groups[group]["params"].append(self._stage.masters.flats[flat])
+            self.optimizer.load_state_dict(inner)
 
-    def _stock_view(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which the inner optimizer is as DeepSpeed's code expects it: flat, and with no idle group."""
-        idle = self._links.idle_groups
-        return self.layout.flat_view(idle) if self.layout else idle_groups.hidden(idle, self.optimizer)
-
-    @contextlib.contextmanager
-    def _showing_masters(self) -> Iterator[None]:
-        """A block in which the inner optimizer's groups hold the master weights, and its state may be replaced."""
-        with self._stock_view():
-            yield
-            self._link_all_hp_params()
-            self._relink_hp_params_optimizer_state()
-
-    def _become_flat(self) -> None:
-        if self.layout:
+    def become_flat(self) -> None:
+        if self.whole is not None:
             announce(
-                f"the checkpoint holds {self.layout.whole.tree.name}'s state for flat slices, so training goes on with "
+                f"the checkpoint holds {self.whole.tree.name}'s state for flat slices, so training goes on with "
                 "flat slices. To go on with whole parameters and a new state, pass load_optimizer_states=False."
             )
-            self.layout.undo()
+            self._stage.sharded.become_flat()
+
+    @contextlib.contextmanager
+    def _stock_view(self) -> Iterator[None]:
+        """A block in which the inner optimizer is as DeepSpeed's code expects it."""
+        with self._stage.files.shown():
+            yield

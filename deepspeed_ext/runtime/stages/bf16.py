@@ -1,56 +1,35 @@
 """`BF16_Optimizer`, which DeepSpeed takes for stage 1 with fp32 accumulation: whole gradients, in its own buffers."""
 
-import inspect
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
-from ...comm.group import CommGroup
-from ...compat.releases import SMALLEST_NORM
 from ...optim.masters import Masters, side_by_side
-from ...patching import with_globals
-from ...reduction.layout import ShardLayout
-from .base import ExtendedOptimizer, WrappedStage
+from ...reduction.layout import Placement, ShardLayout
+from .base import WrappedStage
+from .partitioned import LinkedOptimizer, PartitionedStage
 
 
-class Bf16Optimizer(ExtendedOptimizer, BF16_Optimizer):
-    _global_grad_norm: Any
-
+class Bf16Optimizer(LinkedOptimizer, BF16_Optimizer, torch.optim.Optimizer):
     def update_hp_grads(self, clear_lp_grads: bool = False) -> None:
         """The window accumulates."""
 
     def clear_lp_grads(self, set_to_none: bool = False) -> None:
         """The window clears."""
 
-    def destroy(self) -> None:
-        with self._stock_view():
-            super().destroy()
 
-    def _update(self, closure: Any) -> Any:
-        result = self._links.updater.norm()
-        self.overflow = not result.is_finite
-        if self.overflow:
-            self._global_grad_norm = math.inf
-            return self.clear_hp_grads()
-        if self._links.updater.is_model_parallel:
-            return super()._update(closure)
-        # On the host, where a look at it waits for no device.
-        norm = torch.tensor(max(result.norm, SMALLEST_NORM), dtype=torch.float32, device="cpu")
-        with torch.no_grad():
-            with_globals(inspect.unwrap(BF16_Optimizer.step), get_global_norm_of_tensors=lambda **_: norm)(
-                self, closure
-            )
-        self._global_grad_norm = torch.full((), result.norm, device=self._links.window.comm.device)
-        return None
-
-
-class Bf16Stage(WrappedStage):
+class Bf16Stage(PartitionedStage):
     optimizer_class = Bf16Optimizer
+    update_scale = WrappedStage.update_scale
 
-    def make_layouts(self) -> list[ShardLayout]:
+    def loss_scale(self) -> float:
+        return 1.0
+
+    def allocate(self) -> None:
+        """A late parameter gets its store when it needs one."""
+
+    def first_layouts(self) -> list[ShardLayout]:
         optimizer, comm_dtype = self.optimizer, self.adapter.engine.communication_data_type
         for params, buffers in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
             for param, buffer in zip(params, buffers, strict=True):
@@ -59,15 +38,8 @@ class Bf16Stage(WrappedStage):
         return self.layouts
 
     def find_masters(self) -> Masters:
-        flats = self.optimizer.fp32_groups_flat_partition
-        return Masters(flats, side_by_side(self.layouts, self.optimizer.bf16_groups, flats))
+        flats, optimizer = self.optimizer.fp32_groups_flat_partition, self.optimizer
+        return Masters(flats, side_by_side(self.layouts, optimizer.bf16_groups, flats), optimizer.bf16_groups_flat)
 
-    @torch.no_grad()
-    def return_to_flat_buffer(self, params: Iterable[torch.Tensor]) -> None:
-        moved, flats = set(params), self.optimizer.bf16_groups_flat
-        for part in side_by_side(self.layouts, self.optimizer.bf16_groups, flats, CommGroup.of(None)) if moved else ():
-            if (param := part.layout.param) in moved:
-                param.data = part.of(flats[part.flat]).view(param.shape).copy_(param.clone())  # which may overlap it
-
-    def publish(self) -> None:
-        self.optimizer.fp32_groups_has_gradients[:] = [[True] * len(group) for group in self.optimizer.bf16_groups]
+    def _late_place(self, placement: Placement | None) -> dict[str, Any]:
+        return {"replicated": True}

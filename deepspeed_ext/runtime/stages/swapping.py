@@ -1,60 +1,60 @@
-"""Stage 3's master weights and optimizer state on NVMe. Without that, all of this does nothing.
+"""Stage 3's master weights and optimizer state, and the model's partitions. Any of them may lie on NVMe.
 
 Note [Gradients under NVMe offload]
 DeepSpeed accumulates this rank's partition of the gradients in host memory, writes a copy in fp32 to disk at the end of
-backward, and reads that back in the step. Our stores are the first of these, and the step fills its swap buffer from
-them. So the gradients take no more memory than in DeepSpeed, and never go to disk.
+backward, and reads that back in the step. Our update reads the first of these, so the gradients never go to disk.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ...compat.releases import can_release_without_writing
-from ...patching import replaced
+from ...optim.masters import Masters, Part
+from ...zero3 import disk
+from ...zero3.params import has_partition
 
 
-class Swapping:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+class SwappedMasters(Masters):
+    """Owns the set of flat tensors that are in memory for now."""
 
-    def has(self, sub_group: int) -> bool:
-        return bool(self._optimizer._swappable_optimizer_subgroup(sub_group))
+    def __init__(self, wrapper: Any, parts: Iterable[Part]) -> None:
+        super().__init__(wrapper.fp32_partitioned_groups_flat, parts)
+        self.on_disk = frozenset(filter(wrapper._swappable_optimizer_subgroup, range(len(self.flats))))
+        self._swapper, self._next = wrapper.optimizer_swapper, wrapper.next_swappable_fp32_partitioned_groups
+        self._lent: dict[int, bool] = {}  # and whether each is to be written
 
     @contextlib.contextmanager
-    def in_memory(self, sub_group: int, write: bool = True) -> Iterator[None]:
-        """A block in which a sub-group can be read and written. Nothing stays in flight: the next may be any other."""
-        if not self.has(sub_group):
+    def in_memory(self, flat: int, write: bool = True, in_turn: bool = False) -> Iterator[None]:
+        """Unless `in_turn`, nothing stays in flight, because the next may be any other."""
+        if flat not in self.on_disk or flat in self._lent:
+            self._lent.update({flat: True} if write and flat in self._lent else {})
             yield
             return
-        swapper, master = self._optimizer.optimizer_swapper, self._optimizer.fp32_partitioned_groups_flat[sub_group]
+        swapper, master, following = self._swapper, self.flats[flat], self._next[flat] if in_turn else None
         with torch.inference_mode(False):
-            swapper.swap_in_optimizer_state(parameter=master, async_parameter=None)
+            swapper.swap_in_optimizer_state(parameter=master, async_parameter=following)
+        self._lent[flat] = write
         try:
-            with replaced(self._optimizer, _swappable_optimizer_subgroup=lambda _: False):
-                yield
+            yield
         finally:
-            if write or not can_release_without_writing(swapper):
-                swapper.swap_out_optimizer_state(parameter=master, async_swap=False)
+            if self._lent.pop(flat) or not can_release_without_writing(swapper):
+                swapper.swap_out_optimizer_state(parameter=master, async_swap=following is not None)
             else:
                 swapper.release_swap_buffers(parameter=master)
-            self.release(sub_group)
+            swapper.swap_params_info[master.ds_id].release_memory()  # the pipelined swapper would keep new state
 
-    @contextlib.contextmanager
-    def lending_gradients(self) -> Iterator[None]:
-        """See Note [Gradients under NVMe offload]."""
-        with contextlib.ExitStack() as undo:
-            for sub_group in filter(self.has, range(len(self._optimizer.fp16_groups))):
-                self._info(sub_group).unswapped_gradients = {0: self._optimizer.flat_grad_of(sub_group)}
-                undo.callback(self._info(sub_group).release_unswapped_gradients)
-            yield
+    def weight_of(self, part: Part) -> tuple[torch.Tensor | None, int]:
+        param: Any = part.layout.param
+        if part.flat in self.buffers:
+            return super().weight_of(part)
+        return None if disk.is_on_disk(param) else param.ds_tensor, 0
 
-    def release(self, sub_group: int) -> None:
-        if self.has(sub_group):
-            self._info(sub_group).release_memory()
+    def editing_weight(self, part: Part) -> contextlib.AbstractContextManager[torch.Tensor]:
+        return disk.editing(part.layout.param)
 
-    def _info(self, sub_group: int) -> Any:
-        master = self._optimizer.fp32_partitioned_groups_flat[sub_group]
-        return self._optimizer.optimizer_swapper.swap_params_info[master.ds_id]
+    def own_weights(self, part: Part) -> torch.Tensor:
+        param = part.layout.param
+        return disk.partition_of(param)[: part.numel] if has_partition(param) else super().own_weights(part)

@@ -1,0 +1,162 @@
+"""`optimizer.state`, `state_dict` and `load_state_dict` mean what they do in one process."""
+
+import collections
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import (
+    Net,
+    Setup,
+    assert_close,
+    assert_identical,
+    from_all_ranks,
+    initialize,
+    master_weights,
+    other_start,
+    rank,
+    train,
+)
+from optimizers import adafactor, adamw, decaying_sgd, muon
+from small_model import Experts
+from whole_layout import slow, train_together
+
+from deepspeed_ext import DeepSpeedExtError
+
+SETUPS = [Setup(0, "bf16"), Setup(1, "bf16", fp32_accumulation=True), Setup(2), Setup(3, offload=True)]
+each_way = pytest.mark.parametrize("make", [adamw, decaying_sgd, adafactor])
+
+
+def together(setup, make, updates=2, model=Net):
+    engine, twin = setup.engine(model, make), setup.twin(model, make)
+    train_together(engine, twin, updates)
+    return engine, twin
+
+
+def assert_alike(engine, twin):
+    assert_close(master_weights(engine), {name: param.detach() for name, param in twin.params.items()})
+
+
+def assert_same_state_dict(actual, expected):
+    assert actual["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(actual["state"], expected["state"], check_device=False)
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+@each_way
+@pytest.mark.pairwise
+def test_the_state_can_be_read_edited_and_deleted(setup, make):
+    engine, twin = together(setup, make)
+    kept = []
+    for optimizer, model in (engine.optimizer, engine.module), (twin.optimizer, twin.model):
+        state, (first, second) = optimizer.state, model.blocks
+        key = next(key for key, value in state[first.up.weight].items() if value.ndim)
+        state[first.up.weight][key].mul_(0.5)
+        state[first.down.weight][key][1] = 0.25
+        old = state[second.up.weight][key]
+        state[second.up.weight][key] = old * 2
+        del state[model.embed.weight]
+        popped = state.pop(second.down.weight, None)
+        assert state.pop(second.down.weight, None) is None and model.embed.weight not in state
+        state[first.norm.weight], state[second.norm.weight] = state[second.norm.weight], state[first.norm.weight]
+        kept.append((old, popped, len(state)))
+    train_together(engine, twin, 2, start=2)
+    assert_alike(engine, twin)
+    assert_same_state_dict(engine.optimizer.state_dict(), twin.optimizer.state_dict())
+    torch.testing.assert_close(*((old.clone(), copy.deepcopy(popped), count) for old, popped, count in kept))
+
+
+@pytest.mark.parametrize("reset", ["clear", "assign"])
+@pytest.mark.parametrize("make", [adamw, adafactor])
+@pytest.mark.ranks(2)
+def test_resetting_all_of_it(reset, make):
+    engine, twin = together(Setup(2), make)
+    for optimizer in engine.basic_optimizer, twin.optimizer:
+        if reset == "clear":
+            optimizer.state.clear()
+        else:
+            optimizer.state = collections.defaultdict(dict)
+    train_together(engine, twin, 2, start=2)
+    assert_alike(engine, twin)
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+@pytest.mark.parametrize("make", [adamw, decaying_sgd, muon])
+@pytest.mark.pairwise
+def test_one_rank_saves_the_state_dict_and_any_optimizer_loads_it(setup, make):
+    engine, twin = together(setup, make, 7, Experts)
+    if rank() == 0:
+        torch.save(engine.optimizer.state_dict(), file := io.BytesIO())
+    dist.barrier()
+    saved = torch.load(io.BytesIO(from_all_ranks(file.getvalue() if rank() == 0 else None)[0]))
+    assert_same_state_dict(saved, twin.optimizer.state_dict())
+
+    other = Setup(3 if setup.stage < 3 else 1).engine(Experts, make)
+    other.module.load_state_dict(twin.model.state_dict())
+    saved["param_groups"][0]["lr"] = 0.003
+    other.optimizer.load_state_dict(saved), twin.optimizer.load_state_dict(copy.deepcopy(saved))
+    other.optimizer.load_state_dict(other.optimizer.state_dict())  # as accelerate does
+    train_together(other, twin, 2, start=7)
+    twin.assert_weights(other)
+
+
+@pytest.mark.ranks(2)
+def test_what_does_not_fit_or_is_done_on_one_rank_is_named():
+    engine, twin = together(Setup(2), adamw)
+    wrong = copy.deepcopy(twin.optimizer.state_dict())
+    wrong["state"][0]["exp_avg"] += 1
+    wrong["state"][1]["exp_avg"] = torch.zeros(3)
+    with pytest.raises(DeepSpeedExtError, match=r"'exp_avg' of embed.weight must have the shape \(11, 7\)"):
+        engine.optimizer.load_state_dict(wrong)
+    with pytest.raises(DeepSpeedExtError, match="change the optimizer's state"):
+        del engine.optimizer.state[engine.module.gain if rank() else engine.module.embed.weight]
+    assert_same_state_dict(engine.optimizer.state_dict(), twin.optimizer.state_dict())
+
+
+@pytest.mark.parametrize("stage", [2, slow(0), slow(3)])
+@pytest.mark.ranks(2)
+def test_an_optimizer_brings_its_state_to_the_next_engine(stage):
+    first, twin = together(Setup(1), adamw)
+    with pytest.raises(DeepSpeedExtError, match="Another engine"):
+        initialize(model=first.module, optimizer=first.basic_optimizer, config=Setup(stage).config())
+    first.destroy()
+    engine = initialize(model=first.module, optimizer=first.basic_optimizer, config=Setup(stage).config())
+    train_together(engine, twin, 2, start=2)
+    assert_alike(engine, twin)
+
+
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [(Setup(2), Setup(2)), (Setup(3), Setup(1)), slow(Setup(0, "bf16"), Setup(0, "bf16"))],
+    ids=str,
+)
+@pytest.mark.parametrize("make", [adamw, slow(decaying_sgd)])
+def test_a_checkpoint_keeps_each_parameters_own_entries(saving, loading, make, shared_path):
+    engine, twin = together(saving, make, 6, Experts)
+    engine.save_checkpoint(shared_path)
+    resumed = train(loading.engine(Experts, make), 7)
+    resumed.load_checkpoint(shared_path)
+    assert_same_state_dict(resumed.optimizer.state_dict(), twin.optimizer.state_dict())
+    train_together(resumed, twin, 3, start=6)
+    assert_alike(resumed, twin)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_quantized_state_resumes_from_ours_and_from_deepspeeds(stage, shared_path):
+    import bitsandbytes
+
+    def make(params):
+        return bitsandbytes.optim.AdamW8bit(params, lr=0.01, min_8bit_size=16)
+
+    for stock in False, True:
+        engine = train(Setup(stage).engine(Net, make, stock), 2)
+        engine.save_checkpoint(shared_path)
+        (resumed := Setup(stage).engine(other_start, make)).load_checkpoint(shared_path)
+        compare = assert_close if stock else assert_identical
+        compare(*(master_weights(train(each, 2, start=2)) for each in (resumed, engine)))
+    with pytest.raises(DeepSpeedExtError, match="form of its own"):
+        resumed.optimizer.state[resumed.module.embed.weight]["state1"].sum()
