@@ -23,7 +23,7 @@ def accounting(training: Training, phase: str) -> Iterator[None]:
             yield
     except (RuntimeError, MemoryError) as error:
         if _is_out_of_memory(error) and "deepspeed_ext:" not in str(getattr(error, "__notes__", error)):
-            _add_note(error, _memory_note(training, phase, on_host=not isinstance(error, torch.OutOfMemoryError)))
+            _add_note(error, _memory_note(training, phase, error))
         raise
 
 
@@ -39,8 +39,9 @@ def _add_note(error: Exception, note: str) -> None:
         error.args = (f"{error}\n{note}",)
 
 
-def _memory_note(training: Training, phase: str, on_host: bool) -> str:
+def _memory_note(training: Training, phase: str, error: Exception) -> str:
     held, device = held_bytes(training.stage, training.window), training.comm.device
+    on_host = device.type == "cpu" or not isinstance(error, torch.OutOfMemoryError)
     place = "host" if on_host and device.type != "cpu" else "device"
     advice = remedies(training.adapter.zero_stage, held)
     if place == "host":
