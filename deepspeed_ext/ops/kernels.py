@@ -31,14 +31,14 @@ class Kernels:
 
     @classmethod
     def in_torch(cls, module: Any) -> "Kernels":
-        return cls(False, *(getattr(module, name) for name in _ON_LISTS), adam.adam, adam.take_written)
+        on_lists = {name: getattr(module, name) for name in _ON_LISTS}
+        return cls(False, adam=adam.adam, take_written=adam.take_written, **on_lists)
 
     @classmethod
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
-        return cls(
-            True, *map(_native, _ON_LISTS), functools.partial(_native_adam, _native("adam")), _native("take_written")
-        )
+        operators = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
+        return cls(True, adam=functools.partial(_native_adam, _native("adam")), **operators)
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"
