@@ -81,6 +81,17 @@ def test_beside_a_devices_backend_a_rank_connects_only_the_peers_that_it_uses():
     assert run([sys.executable, "-c", FEW_PEERS, free_port()]).count("6 peers") == 9  # at distances 1, 2 and 4
 
 
+def on_two_ranks(program):
+    """With no launcher, so that the first rank holds the store."""
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [sys.executable, "-c", program]
+    with (
+        started(command, RANK="0", LOCAL_RANK="0", **place) as first,
+        started(command, RANK="1", LOCAL_RANK="1", **place) as second,
+    ):
+        return output_of(first), output_of(second)
+
+
 RESTARTING = """
 import gc, os, time, deepspeed, psutil, torch, torch.distributed as dist, deepspeed_ext
 from deepspeed.utils import groups
@@ -108,13 +119,7 @@ print("restarted")
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_new_default_group_on_the_same_port_works_and_nothing_leaks():
-    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = [sys.executable, "-c", RESTARTING]
-    with (
-        started(command, RANK="0", LOCAL_RANK="0", **place) as first,
-        started(command, RANK="1", LOCAL_RANK="1", **place) as second,
-    ):
-        assert "restarted" in output_of(first) and "restarted" in output_of(second)
+    assert all("restarted" in output for output in on_two_ranks(RESTARTING))
 
 
 READING_AFTER_THE_OTHERS_END = """
@@ -137,11 +142,4 @@ dist.destroy_process_group()
 
 @pytest.mark.slow
 def test_a_rank_reads_while_the_other_destroys_the_process_group():
-    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = [sys.executable, "-c", READING_AFTER_THE_OTHERS_END]
-    with (
-        started(command, RANK="0", LOCAL_RANK="0", **place) as first,
-        started(command, RANK="1", LOCAL_RANK="1", **place) as second,
-    ):
-        assert "sum 160000" in output_of(first)
-        output_of(second)
+    assert "sum 160000" in on_two_ranks(READING_AFTER_THE_OTHERS_END)[0]

@@ -159,7 +159,11 @@ def test_the_others_may_wait_anywhere(read, others, impatient, shared_path):
     twin.backward(3)
     if rank() == 0:
         read(engine, twin)
-    poll(shared_path / "read", rank() == 0) if others == "poll a file" else dist.destroy_process_group(dist.new_group())
+    if others == "poll a file":
+        poll(shared_path / "read", is_maker=rank() == 0)
+    else:
+        dist.barrier(made := dist.new_group())  # or one rank could close it while another is connecting
+        dist.destroy_process_group(made)
     engine.step()
     twin.step()
     twin.train(1, start=4).assert_weights(train(engine, 1, start=4))
