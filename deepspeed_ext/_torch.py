@@ -1,6 +1,7 @@
 """Every private name of torch's that the package uses. `check` looks for them all when an engine starts."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -31,16 +32,18 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._register_backend distributed.ProcessGroup._set_default_backend
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
-    _C._is_fwd_grad_enabled autograd.graph.Node._input_metadata
+    _C._is_fwd_grad_enabled
     _C._functions.MmBackward0._raw_saved_mat2 _C._functions.AddmmBackward0._raw_saved_mat2
     _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
-    ops.aten._linalg_det ops.aten._linalg_slogdet ops.aten._linalg_solve_ex
     _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
     autograd._get_sequence_nr _C._FunctionBase._sequence_nr ops.aten.mm.default._schema utils._device
-    _C._DisableTorchDispatch _C._disabled_torch_function_impl _C._is_torch_function_enabled Tensor._make_subclass
-    _C._set_throw_on_mutable_data_ptr ops.aten._reshape_alias Tensor._use_count _has_compatible_shallow_copy_type
+    _C._DisableTorchDispatch _C._disabled_torch_function_impl Tensor._make_subclass
+    Tensor._make_wrapper_subclass Tensor._typed_storage Tensor._cdata Tensor._lazy_clone _C._is_cow_tensor
+    ops.aten._has_compatible_shallow_copy_type _has_compatible_shallow_copy_type
+    _C._dispatch_keys nn.Module._apply distributed.Work.unbox
+    _C._dispatch_has_kernel_for_dispatch_key _C._set_throw_on_mutable_data_ptr
     utils._foreach_utils._foreach_supported_types ops.aten._foreach_norm ops.aten._foreach_mul_ ops.aten._foreach_div_
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
 """.split()
@@ -162,11 +165,6 @@ def may_be_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
-def output_sizes(node: Any) -> list[int]:
-    """The numbers of elements that the node's operation gave in forward."""
-    return [torch.Size(each.shape).numel() for each in node._input_metadata]
-
-
 def outside_func_transforms() -> Any:
     """A block whose new tensors `torch.func` does not wrap. A wrapped one in `param.data` crashes the process."""
     return torch._C._DisableFuncTorch()
@@ -202,18 +200,92 @@ builtin_linear, chunk_cat = torch._C._nn.linear, torch._chunk_cat
 PARAMETER_TABLE = "_parameters"
 DATA: Any = torch.Tensor.data
 without_dispatch, without_subclass_functions = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunctionSubclass
-has_subclass_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 as_instance_of: Any = torch.Tensor._make_subclass
-can_share_data, reshape_alias = torch._has_compatible_shallow_copy_type, torch.ops.aten._reshape_alias
-# These factorize the transpose of a contiguous matrix, and their backward looks at the strides to tell.
-FACTORIZE_BY_STRIDES = {torch.ops.aten._linalg_det, torch.ops.aten._linalg_slogdet, torch.ops.aten._linalg_solve_ex}
+without_memory: Any = torch.Tensor._make_wrapper_subclass
+can_share_data, typed_storage = torch._has_compatible_shallow_copy_type, torch.Tensor._typed_storage
+is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
+MAKE_SUBCLASS, APPLY = (torch.Tensor, "_make_subclass"), (torch.nn.Module, "_apply")
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 
 
-def references_to(tensor: Any) -> int:
-    """Those from C++, as from a graph that has saved it."""
-    return int(tensor._use_count())
+def static_marking() -> tuple[type, str]:
+    """What the compiler calls for each parameter of a module that it meets."""
+    from torch._dynamo.variables.builder import VariableBuilder  # which takes a second
+
+    return VariableBuilder, "mark_static_input"
+
+
+def new_empty(dtype: torch.dtype, device: torch.device, shape: Any = (0,)) -> torch.Tensor:
+    """Not with `torch.empty`, whose dtype and device `zero.Init` overrides."""
+    with torch.inference_mode(False):
+        return torch.empty_strided([0], [1], dtype=dtype, device=device).new_empty(shape, dtype=dtype)
+
+
+def watch_writes(tensor: torch.Tensor) -> bool:
+    """Marks its storage as copy-on-write, so that `is_unwritten` holds until a write. Some allocators rule that out."""
+    try:
+        tensor._lazy_clone()
+    except RuntimeError:
+        return False
+    return True
+
+
+# With these dispatch keys, a tensor's operators go to the `__torch_dispatch__` of its class. torch sets them only when
+# it makes a tensor, so we find them in its `TensorImpl` and switch them there.
+_KEY: Any = torch.DispatchKey
+PYTHON_KEYS: int = (torch._C.DispatchKeySet(_KEY.Python) | torch._C.DispatchKeySet(_KEY.PythonTLSSnapshot)).raw_repr()
+NO_PYTHON_KEYS = ~PYTHON_KEYS
+
+
+@functools.cache
+def _offset_of_keys() -> int:
+    probe = torch.empty_strided([0], [1], device="cpu")
+    words = list((ctypes.c_uint64 * 22).from_address(probe._cdata))
+    if words.count(keys := torch._C._dispatch_keys(probe).raw_repr()) != 1:
+        raise UnsupportedError(f"deepspeed_ext cannot find the dispatch keys of a tensor in torch {torch.__version__}.")
+    return 8 * words.index(keys)
+
+
+def key_set_of(tensor: torch.Tensor) -> ctypes.c_uint64:
+    """Valid for as long as the tensor lives, unless `torch.utils.swap_tensors` gets it."""
+    return ctypes.c_uint64.from_address(tensor._cdata + _offset_of_keys())
+
+
+def make_dispatching(tensor: Any, subclass: type) -> None:
+    tensor.__class__ = subclass
+    key_set_of(tensor).value |= PYTHON_KEYS
+
+
+def make_plain(tensor: Any, plain_class: type) -> None:
+    key_set_of(tensor).value &= NO_PYTHON_KEYS
+    tensor.__class__ = plain_class
+
+
+def is_composite(operator: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return operator.namespace == "aten" and has_kernel(operator.name(), _KEY.CompositeImplicitAutograd)
+
+
+def on_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Before `target.data = value`, if either has `PYTHON_KEYS`. It lasts as long as the result."""
+    is_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(target: torch.Tensor, value: torch.Tensor) -> bool:
+        callback(target, value)
+        with without_dispatch():
+            return bool(is_compatible(target, value))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(is_compatible, check, "PythonTLSSnapshot")
+    return library
+
+
+def await_work(boxed: Any) -> None:
+    """For what an operator of `c10d` returns."""
+    if isinstance(boxed, torch.ScriptObject) and (work := dist.Work.unbox(boxed)) is not None:
+        work.wait()
 
 
 def allow_foreach(subclass: Any) -> None:

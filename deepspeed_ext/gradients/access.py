@@ -100,8 +100,7 @@ class Gradients(GradientReader):
                 store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
         with window.borrow_grads():
             window.reducer.reduced.used = used
-        window.reducer.served.publish()
-        window.hooks.edited.update(own.layouts.values())
+            window.note_edit(list(own.layouts.values()))
         self._rules.note_addition()
 
     def _check_same(self, fingerprints: list[list[float]], layouts: list[ShardLayout], call: str) -> None:
@@ -115,9 +114,9 @@ class Gradients(GradientReader):
                 "every rank."
             )
 
-    def _check_readable(self, call: str) -> None:
+    def _check_readable(self, call: str, params: Named | None = None) -> None:
         self._rules.check_readable(call)
-        super()._check_readable(call)
+        super()._check_readable(call, params)
 
     def _fingerprint(self, value: torch.Tensor) -> list[float]:
         """The norms and sums of a few pieces: cheap, and blind to the last bits, which devices may disagree on."""

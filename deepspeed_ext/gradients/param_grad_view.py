@@ -4,9 +4,12 @@ On stages 0 and 1 programs read and edit `.grad`, and the stage-0 optimizer take
 its tensors in `.grad`, and on every stage takes back whatever it finds there.
 """
 
+from collections.abc import Iterable
+
 import torch
 
-from .._torch import version_of, without_subclass_functions
+from .._torch import version_of
+from ..comm.ops import Op, Vote
 from ..errors import WindowError
 from ..log import warn
 from ..reduction.layout import ShardLayout
@@ -25,23 +28,31 @@ class ParamGradView:
         self._withheld: set[ShardLayout] = set()  # set to None by the user, so the optimizer must skip them
         self._warned_of: ShardLayout | None = None
 
-    def show(self) -> None:
-        for layout in self._layouts if self._in_grad in (InGrad.LOCAL, InGrad.ALL) else ():
-            tensor = (
-                self._reduced.get(layout) if self._in_grad is InGrad.ALL and self._reduced.is_used(layout) else None
-            )
+    def show(self, layouts: Iterable[ShardLayout] | None = None) -> None:
+        if self._in_grad not in (InGrad.LOCAL, InGrad.ALL):
+            return
+        for layout in self._layouts if layouts is None else layouts:
+            is_reduced = self._in_grad is InGrad.ALL and self._reduced.is_used(layout)
+            tensor = self._reduced.get(layout) if is_reduced else None
             tensor = self._local.get(layout) if tensor is None else tensor
             if tensor is not None and layout.param.grad_dtype in (tensor.dtype, None) and layout not in self._withheld:
                 layout.param.grad = self._shown[layout] = tensor
                 self._versions[layout] = version_of(tensor)
 
     def withdraw(self) -> None:
-        for layout in self._shown:
-            layout.param.grad = None
-        self._shown.clear()
+        for layout in list(self._shown):
+            self.step_aside(layout)
 
-    def make_way_for_sync(self) -> None:
+    def step_aside(self, layout: ShardLayout) -> None:
+        if self._shown.pop(layout, None) is not None:
+            layout.param.grad = None
+
+    def begin_sync(self, op: Op) -> Vote:
         self.withdraw()
+        return Vote.NONE
+
+    def end_sync(self, votes: Vote) -> None:
+        self.show()
 
     def start_afresh(self) -> None:
         self.withdraw()
@@ -57,8 +68,8 @@ class ParamGradView:
     def shows(self, layout: ShardLayout) -> bool:
         return layout in self._shown
 
-    def stop_withholding(self, layout: ShardLayout) -> None:
-        self._withheld.discard(layout)
+    def note_edit(self, layouts: Iterable[ShardLayout]) -> None:
+        self._withheld.difference_update(layouts)
 
     def warn_if_zeroed(self) -> None:
         """Another backward pass begins, so whatever has cleared `.grad` did it in the middle of the window."""
@@ -70,12 +81,11 @@ class ParamGradView:
             if layout.param.grad is None or (version_of(shown) != self._versions[layout] and not shown.any()):
                 self._warn_of_loss(layout)
 
-    def take_back(self) -> bool:
+    def take_back(self, layouts: Iterable[ShardLayout]) -> bool:
         """Adopt changes to `.grad`. Returns whether there were any; new local gradients are left as arrivals."""
         if self._in_grad is InGrad.FOREIGN:
             return False
-        with without_subclass_functions():
-            changed = [layout for layout in self._layouts if layout.param.grad is not self._shown.get(layout)]
+        changed = [layout for layout in layouts if layout.param.grad is not self._shown.get(layout)]
         for layout in changed:
             shown, grad = self._shown.pop(layout, None), layout.param.grad
             if self._reduced.is_in(layout, shown):
@@ -89,7 +99,7 @@ class ParamGradView:
             if grad is None:
                 self._warn_of_loss(layout)
             else:
-                self.stop_withholding(layout)
+                self._withheld.discard(layout)
                 self._local.note_arrival(layout)
         return bool(changed)
 

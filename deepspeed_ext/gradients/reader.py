@@ -170,10 +170,13 @@ class GradientReader:
             return export.save(folder, grads, everyone.ranks[0], lambda problem: [problem])
         export.save(folder, grads, torch.distributed.get_rank() if own else None, self._comm.rank_sync.collect)
 
-    def _check_readable(self, call: str) -> None:
-        self._window.phases.require(call, phase.READ)
-        self._window.take_back()
-        if not self._window.is_open:
+    def _check_readable(self, call: str, params: Named | None = None) -> None:
+        """With `params`, it looks at the `.grad` of those alone, so that a loop over all is not quadratic."""
+        window = self._window
+        window.phases.require(call, phase.READ)
+        known = (window.layout_of.get(id(param)) for param in (params or {}).values())
+        window.take_back(list(filter(None, known)) if params and window.is_open else None)
+        if not window.is_open:
             raise self._no_window(call)
 
     def _no_window(self, call: str) -> Exception:
@@ -226,7 +229,7 @@ class GradientReader:
 
         def prepare() -> tuple[tuple[Named, dict[str, ShardLayout]], str, Any]:
             params = choose()
-            self._check_readable(f"{call}()")
+            self._check_readable(f"{call}()", params)
             described = name_arguments(params) + arguments
             return (params, self._layouts_for(params)), described, [self._holds_unreduced(), detail()]
 

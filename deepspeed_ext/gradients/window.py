@@ -11,7 +11,6 @@ from .._torch import (
     backward_reaches,
     backward_reaches_all_leaves,
     may_be_in_function_forward,
-    without_subclass_functions,
 )
 from ..comm.context import CommContext
 from ..comm.ops import Op, Vote
@@ -108,16 +107,13 @@ class Window:
             return
         grad, phases = layout.param.grad, self.phases
         if grad is not None and not grad.numel() and layout.numel and phases.owns_grad():
-            self.fail(
-                f"{layout.name} was used outside its module's forward, where ZeRO-3 has it partitioned. Call "
-                'engine.grads.discard(). Then set "gather_on_use": true, or use deepspeed_ext.full_param(param).'
-            )
+            self.fail(f"{layout.name} was used while it was empty. Call engine.grads.discard(), and use full_param.")
         if not phases.has_pass():
             self.on_stray_gradient(layout)
             if not phases.has_pass():
                 return
         if not self.storage.is_final(layout.param):
-            return
+            return self.view.note_stray_gradient(layout)
         if self.comm.streams.is_on_backward_stream() and not self.hooks.any():
             return self.reducer.arrive(layout)
         with self.comm.streams.on_backward_stream(layout.param.grad):
@@ -142,23 +138,24 @@ class Window:
         self.view.show()
 
     @torch.inference_mode(False)  # what it allocates outlives the caller's mode
-    def sync(self, op: Op, votes: Vote = Vote.NONE) -> Vote:
+    def sync(self, op: Op, votes: Vote = Vote.NONE, takes_back: bool = True) -> Vote:
         """Reduce whatever any rank still holds. Returns the union of the ranks' `votes`."""
-        self.take_back()
-        self.view.make_way_for_sync()
+        if takes_back:
+            self.take_back()
+        votes |= self.view.begin_sync(op)
         self._begin_reducer(sync=True)
         union = self._flush(op, votes | Vote.HAS_GRADIENTS if self.is_open else votes, None)
-        self.view.show()
+        self.view.end_sync(union)
         return union
 
-    def take_back(self) -> None:
+    def take_back(self, layouts: list[ShardLayout] | None = None) -> None:
         """Account for what the program has done to `.grad` since the last call."""
-        if not self.phases.owns_grad() or not self.view.take_back():
+        if not self.phases.owns_grad() or not self.view.take_back(self.layouts if layouts is None else layouts):
             return
         if self.reducer.local.arrived:
             self.reducer.local.absorb(for_keeps=True)
             self.contents = Contents.UNREDUCED
-        self.view.show()
+        self.view.show(layouts)
 
     def note_stray_gradient(self, layout: ShardLayout) -> None:
         if self.hooks.covers("local", [layout]):
@@ -176,12 +173,22 @@ class Window:
     @torch.inference_mode(False)
     def replace(self, wholes: dict[ShardLayout, torch.Tensor]) -> None:
         """Make `wholes` the window's gradients."""
-        with self.borrow_grads():
-            self.reducer.overwrite(wholes, self.storage.loss_scale())
-            self.reducer.served.publish()
-            for layout in wholes:
-                self.view.stop_withholding(layout)
-        self.hooks.edited.update(wholes)
+        self.take_back(list(wholes))
+        self.overwrite(wholes)
+
+    def overwrite(self, wholes: dict[ShardLayout, torch.Tensor]) -> None:
+        for layout in wholes:
+            self.view.step_aside(layout)
+        self.reducer.overwrite(wholes, self.storage.loss_scale())
+        self.note_edit(list(wholes))
+
+    def note_edit(self, layouts: list[ShardLayout]) -> None:
+        """Every change that the program makes to the stores ends here, on all ranks."""
+        self.reducer.served.publish()
+        self.hooks.edited.update(layouts)
+        self.view.note_edit(layouts)
+        if self.phases.owns_grad():
+            self.view.show(layouts)
 
     @contextlib.contextmanager
     def borrow_grads(self, block: Phase = Phase.BORROWED) -> Iterator[None]:
@@ -200,9 +207,8 @@ class Window:
         with self.hooks.forgetting():
             self.reducer.clear()
         self.view.start_afresh()
-        with without_subclass_functions():
-            for layout in self.layouts:
-                layout.param.grad = None
+        for layout in self.layouts:
+            layout.param.grad = None
         self.storage.release()
         self.phases.set_pass(None)
         self.contents, self.backwards, self.synced_at = Contents.EMPTY, 0, []

@@ -1,7 +1,7 @@
 """Makes it loud when a PEFT merge under ZeRO-3 would be lost.
 
 PEFT adds the adapter to `weight.data` and marks the layer as merged, after which its forward leaves the adapter out.
-Under ZeRO-3 that sum is thrown away unless the weight was gathered for writing.
+A `GatheredParameters` block without a `modifier_rank` throws that sum away.
 """
 
 import functools
@@ -11,14 +11,7 @@ import torch
 
 from ..errors import DeepSpeedExtError
 from ..patching import Patches
-from ..zero3.disk import write_back
-from ..zero3.params import has_partition, is_always_whole, is_gathered_by_user, partition_version
-from ..zero3.weight_on_use import weight_of
-
-_REMEDY = (
-    "Merge inside `with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):` on every rank, "
-    'or set "gather_on_use": true.'
-)
+from ..zero3.params import has_partition, is_gathered_by_user, partition_version
 
 
 class _MergedAdapters(list[str]):
@@ -34,28 +27,8 @@ class _MergedAdapters(list[str]):
         return list, (list(self),)  # a copy of the model has no partitions
 
     def append(self, adapter: str) -> None:
-        kept = [param for param in self._params if not weight_of(param) or is_gathered_by_user(param)]  # else written
-        outside = [param for param in kept if not is_gathered_by_user(param)]
-        if not all(map(is_always_whole, outside)):
-            for param in outside:
-                param.partition()  # drops what was just added to a weight that happened to be whole
-            raise DeepSpeedExtError(f"Cannot merge the adapter of {self._name}: ZeRO-3 has it partitioned. {_REMEDY}")
         super().append(adapter)
-        for param in outside:
-            write_back(param, param)
-        self._note_write()
-        self._versions = self._partition_versions() if len(outside) < len(kept) else None
-
-    def pop(self, *index: Any) -> str:
-        """PEFT calls it right before it takes an adapter out of the weights again."""
-        self._note_write()
-        return super().pop(*index)
-
-    def _note_write(self) -> None:
-        """PEFT writes through `.data`, which torch does not count."""
-        whole = [param for param in self._params if is_always_whole(param) and not is_gathered_by_user(param)]
-        whole = [param for param in whole if not weight_of(param)]
-        torch.autograd.graph.increment_version(whole)
+        self._versions = self._partition_versions() if any(map(is_gathered_by_user, self._params)) else None
 
     def check_written_back(self) -> None:
         if not self or self._versions is None or any(map(is_gathered_by_user, self._params)):
@@ -65,7 +38,7 @@ class _MergedAdapters(list[str]):
             self.clear()
             raise DeepSpeedExtError(
                 f"The merge of {self._name} was lost, because its GatheredParameters block had no modifier_rank. "
-                f"The adapter is active again. {_REMEDY}"
+                "The adapter is active again. Merge outside the block, on every rank."
             )
 
     def _partition_versions(self) -> list[int]:

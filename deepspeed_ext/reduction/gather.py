@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._torch import new_empty
 from ..comm.rank_sync import RankSync
 from ..comm.shard_server import ServedShards
 from ..ops.kernels import Kernels
@@ -69,8 +70,8 @@ def gather_rest(
 
 def gather_one(layout: ShardLayout, own: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A new whole tensor of any dtype, from this rank's elements."""
-    flat = torch.empty((bucket := Bucket([layout])).numel, dtype=own.dtype, device=device)
-    flat[layout.start : layout.stop].copy_(own)
+    flat = new_empty(own.dtype, device, [(bucket := Bucket([layout])).numel])
+    flat[layout.start : layout.stop].copy_(own[: layout.stop - layout.start])
     layout.group.all_gather(flat, bucket.runs)()
     return flat[: layout.numel].view(layout.shape)
 

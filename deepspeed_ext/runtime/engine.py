@@ -28,7 +28,7 @@ from ..log import announce, warn
 from ..patching import Patches, replaced
 from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
-from ..zero3.weight_on_use import remove_weights
+from ..zero3.weight import handed_over
 from .accounts import accounting
 from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
@@ -64,7 +64,10 @@ class Engine(DeepSpeedEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = read_settings(kwargs["config"])
         self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout, kwargs.get("optimizer"))
-        remove_weights(kwargs["model"] if "model" in kwargs else args[1])
+        with handed_over((kwargs["model"] if "model" in kwargs else args[1]).parameters()):
+            self._build(settings, builder, args, kwargs)
+
+    def _build(self, settings: Settings, builder: OptimizerBuilder, args: Any, kwargs: Any) -> None:
         self._ref = EngineRef(self)
         super().__init__(*args, **kwargs)
         del self._builder
@@ -216,8 +219,6 @@ class Engine(DeepSpeedEngine):
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             training.window.phases.require("forward()", phase.FORWARD)
-        if training.partitioned_use is not None:
-            training.partitioned_use.unmark()
         training.changes.before_forward()
         training.direct_backward.expect()
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
@@ -236,17 +237,10 @@ class Engine(DeepSpeedEngine):
     @_on_our_path
     def backward(self, training: Training, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         if training.fetcher is not None and not training.window.phases.has_pass():
-            training.fetcher.restore_persistent()  # if the program ran submodules itself, no hook may come in time
+            training.fetcher.persistent.restore()  # if the program ran submodules itself, no hook may come in time
         self._ref.weaken()
-        if training.partitioned_use is not None:
-            training.partitioned_use.unmark()
-        try:
-            with accounting(training, "backward"):
-                return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
-        except RuntimeError as error:
-            if training.partitioned_use is not None:
-                training.partitioned_use.explain(error, loss)
-            raise
+        with accounting(training, "backward"):
+            return training.receiver.backward(loss, retain_graph, scale_wrt_gas)
 
     @_on_our_path
     def _backward_prologue(self, training: Training) -> None:

@@ -13,17 +13,15 @@ from ..gradients.window import Window
 from ..patching import Patches
 from ..reduction.gather import worth_a_collective
 from ..training.adapter import live_engines
+from ..training.renorm import renormalizing
 from ..zero3 import disk, gathered_parameters
 from ..zero3.fetcher import Fetcher
-from ..zero3.frozen import FrozenPartitions
 from ..zero3.gatherer import ParamGatherer
 from ..zero3.linear import use_torchs_own
 from ..zero3.module_hooks import ModuleHooks
-from ..zero3.partitioned_use import PartitionedUse
+from ..zero3.persistent import PersistentWeights
 from ..zero3.trace import Limits
-from ..zero3.wants import Need
 from ..zero3.watched_parameters import watch_parameters
-from ..zero3.weight_on_use import remove_weights
 from .communication import merged_size
 
 # Several engines may wrap one model. This is the fetcher that its hooks lead to.
@@ -32,7 +30,7 @@ _in_charge: "weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Fetcher]]" =
 
 class ParameterOffload(DeepSpeedZeRoOffload):
     fetcher: Fetcher
-    watch_parameters: Callable[[], None]
+    take_charge: Callable[[], None]
 
     def _register_deepspeed_module(self, module: torch.nn.Module, count: Any = None) -> None:
         """Generation helpers take the hooks off, and call this to get them back."""
@@ -41,9 +39,11 @@ class ParameterOffload(DeepSpeedZeRoOffload):
         self.forward_hooks: list[Any] = [ModuleHooks(module, self.fetcher)]
 
     def partition_all_parameters(self) -> None:
+        """Outside its checkpoints, the persistent ones stay whole."""
         self.fetcher.release_all()
+        self.fetcher.keep_writes()
         for each in self.fetcher.gatherer.persistent:
-            if each.numel:
+            if each.numel and not each.weight.is_lazy:
                 each.param.partition()
 
     def release_backward_leftovers(self) -> None:
@@ -51,30 +51,36 @@ class ParameterOffload(DeepSpeedZeRoOffload):
 
 
 def take_over_parameters(
-    offload: Any, comm: CommContext, window: Callable[[], Window], partitioned_use: PartitionedUse, patches: Patches
+    offload: Any, comm: CommContext, window: Callable[[], Window], is_lazy: bool, patches: Patches
 ) -> Fetcher:
     check_instance(offload)
     model, limits = offload.module, _limits_of(offload, comm)
+    for embedding in renormalizing(model):  # a shard may end in the middle of a row
+        embedding.weight.ds_persist = True
     gatherer = ParamGatherer([param for param in model.parameters() if hasattr(param, "ds_id")], comm, limits.batch)
-    fetcher = Fetcher(gatherer, FrozenPartitions(gatherer.persistent, patches), comm, limits, window)
+    fetcher = Fetcher(gatherer, PersistentWeights(gatherer, patches), comm, limits, window)
     _in_charge[model] = weakref.ref(fetcher)
     for manager in [offload, *_managers_of(model)]:  # an earlier engine may have wrapped the same model
         manager._remove_module_hooks()
     fetcher.release_all()  # what that one has left whole
-    # Lightning moves a model to the CPU after each of its loops.
-    gatherer.evict(each for each in gatherer.persistent if each.param.device.type != comm.device.type)
     for param in filter(disk.is_on_disk, gatherer.of):
         disk.release(param)
+    names = {param: name for name, param in model.named_parameters()}
+
+    def take_charge() -> None:
+        offload._register_deepspeed_module(model)
+        watch_parameters(model, fetcher, patches)
+        fetcher.take_charge(names, is_lazy)
+
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)
-    patches.set(offload, "watch_parameters", lambda: watch_parameters(model, fetcher, partitioned_use.mark, patches))
+    patches.set(offload, "take_charge", take_charge)
     offload.forward_hooks, offload.backward_hooks = [], []
-    offload._register_deepspeed_module(model)
-    offload.watch_parameters()
+    patches.on_undo(fetcher.give_up)
     patches.on_undo(lambda: _hand_back(model, fetcher))  # once the parameters have the earlier engine's methods again
-    gathered_parameters.redirect(fetcher, comm.rank_sync, partitioned_use, patches)
+    gathered_parameters.redirect(fetcher, comm.rank_sync, patches)
     use_torchs_own(patches)
-    gatherer.fetch([each for each in gatherer.persistent if not each.numel], Need.PROGRAM)
+    take_charge()
     return fetcher
 
 
@@ -97,10 +103,6 @@ def _hand_back(model: torch.nn.Module, fetcher: Fetcher) -> None:
     if model not in _in_charge or _in_charge[model]() is not fetcher:
         return  # the garbage collector ends such an engine at any time, and on each rank at another
     for manager in _managers_of(model)[-1:]:
-        remove_weights(model)
         fetcher.release_all()
-        manager.fetcher.release_all()
-        manager.fetcher.exposure.take_charge()
-        manager._register_deepspeed_module(model)
-        manager.watch_parameters()
+        manager.take_charge()
         _in_charge[model] = weakref.ref(manager.fetcher)

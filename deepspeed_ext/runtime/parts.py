@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -27,15 +27,14 @@ from ..training.memory import held_bytes
 from ..training.model_changes import ModelChanges
 from ..training.outside_tools import OutsideTools
 from ..training.receiver import TrainingReceiver
+from ..training.renorm import renormalizing, share_renormalization
 from ..training.stage import Stage
 from ..training.update import Updater
 from ..training.zero_grad import redirect_zero_grad
 from ..zero3.fetcher import Fetcher
-from ..zero3.model_on_use import ModelOnUse
 from ..zero3.params import full_shape
-from ..zero3.partitioned_use import PartitionedUse, saving_on_purpose
-from ..zero3.weight_on_use import emptied, updating
 from . import communication
+from .copies import leave_out_of_copies
 from .parameter_offload import take_over_parameters
 from .stages import stage_of
 from .stages.base import Links, WrappedStage
@@ -60,7 +59,6 @@ class Training:
     join: Join
     outside_tools: OutsideTools | None
     fetcher: Fetcher | None
-    partitioned_use: PartitionedUse | None
     checkpoints: Checkpoints
     receivers: list[Receiver]  # the last one is active
 
@@ -68,11 +66,8 @@ class Training:
     def receiver(self) -> Receiver:
         return self.receivers[-1]
 
-    @contextlib.contextmanager
-    def with_empty_weights(self) -> Iterator[None]:
-        """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
-        with saving_on_purpose(), emptied(self.fetcher.gatherer.of if self.fetcher else ()):
-            yield
+    def with_empty_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self.fetcher.emptied() if self.fetcher else contextlib.nullcontext()
 
     def close(self) -> None:
         if self.recorder and self.recorder.samples:
@@ -106,6 +101,8 @@ def build_training(
     changes = ModelChanges(adapter, stage, window, param_index)
     join = Join(adapter, window, accumulation)
     updater = Updater(adapter, stage, window, accumulation, direct, changes, recorder, join)
+    for embedding in renormalizing(adapter.module) if trains else ():
+        updater.add_step_hook(share_renormalization(embedding, stage.group_of(embedding.weight), patches))
     grads = Gradients(window, param_index, accumulation, updater.nonfinite)
     receivers: list[Receiver] = [TrainingReceiver(adapter, stage, window, param_index, accumulation, direct, changes)]
 
@@ -115,14 +112,12 @@ def build_training(
     def zero_grad() -> None:
         receivers[-1].zero_grad()
 
-    fetcher = partitioned_use = outside_tools = None
+    fetcher = outside_tools = None
     if (offload := adapter.parameter_offload) is not None:
-        partitioned_use = PartitionedUse(adapter.module, param_index, patches)
-        fetcher = take_over_parameters(offload, comm, active_window, partitioned_use, patches)
+        fetcher = take_over_parameters(offload, comm, active_window, settings.gather_on_use, patches)
         accumulation.after_discard = fetcher.forget
-        updater.around_update = functools.partial(updating, fetcher.gatherer.of)
-        if settings.gather_on_use:
-            fetcher.exposure = ModelOnUse(fetcher.gatherer, param_index, patches)
+        updater.around_update = fetcher.updating
+    leave_out_of_copies(adapter.module, patches)
     if settings.gather_on_use and adapter.zero_stage and trains:
         window.view = LazyGradView(window, grads)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
@@ -140,7 +135,7 @@ def build_training(
     ranks = adapter.data_parallel_group(), adapter.model_parallel_group()
     checkpoints = Checkpoints(stage.masters, *ranks, settings.call_timeout)
     parts = (adapter, settings, stage, comm, window, param_index, direct, accumulation, recorder, updater, grads)
-    return Training(*parts, changes, join, outside_tools, fetcher, partitioned_use, checkpoints, receivers)
+    return Training(*parts, changes, join, outside_tools, fetcher, checkpoints, receivers)
 
 
 def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""`zero.Init` after `patch()`: with "gather_on_use" in its config, the weights that it partitions stay usable."""
+"""`zero.Init` after `patch()`: the weights that it partitions stay usable."""
 
 import inspect
 from typing import Any
@@ -8,7 +8,9 @@ from deepspeed.runtime.zero import partition_parameters
 
 from ..config.reader import load_config
 from ..config.settings import read_settings
-from ..zero3.weight_on_use import WeightOnUse, weights_in
+from ..patching import Patches
+from ..zero3.linear import use_torchs_own
+from ..zero3.weight import Weight, emptied
 
 
 class Init(partition_parameters.Init):
@@ -20,16 +22,17 @@ class Init(partition_parameters.Init):
         for module in given["module"].modules() if given.get("module") is not None else ():
             self._cover(module)
 
+    def _enable_mem_efficient_linear(self) -> None:
+        super()._enable_mem_efficient_linear()
+        use_torchs_own(Patches())  # for good, as DeepSpeed's is
+
     def _post_init_method(self, module: torch.nn.Module) -> None:
-        earlier = weights_in(module.parameters())
-        for weight in earlier:  # DeepSpeed casts those that the model wants in fp32
-            weight.suspend()
-        super()._post_init_method(module)
-        for weight in earlier:
-            weight.resume()
+        with emptied(module.parameters()):  # DeepSpeed casts those that the model wants in fp32
+            super()._post_init_method(module)
         self._cover(module)
 
     def _cover(self, module: torch.nn.Module) -> None:
         for name, param in module.named_parameters(recurse=False) if self._gathers_on_use else ():
-            if not weights_in([param]) and WeightOnUse.is_possible(param):
-                WeightOnUse(param, f"the {name} of a {type(module).__name__}")
+            if hasattr(param, "ds_id") and not (weight := Weight.of(param)).is_lazy:
+                weight.access.name = f"the {name} of a {type(module).__name__}"
+                weight.make_lazy()

@@ -16,30 +16,25 @@ from typing import Any
 
 import torch
 
-from .._torch import after_this_backward, graph_task, inside_autograd, without_subclass_functions
+from .._torch import after_this_backward, graph_task, inside_autograd
 from ..comm.context import CommContext
 from ..comm.ops import Kind, Op
 from ..comm.schedule import Schedules
 from ..gradients.window import Window
+from ..lazy import end_loans
 from ..patching import replaced
-from .frozen import FrozenPartitions
 from .gatherer import ParamGatherer
-from .params import NOT_AVAILABLE, is_gathered_by_user
+from .lazy_weight import check_assignments
+from .params import is_gathered_by_user
+from .persistent import PersistentWeights
+from .program_reads import ProgramReads
 from .trace import Limits, Trace, Use
 from .units import Call, Unit
 from .wants import Need
+from .weight import CACHED, PARTITIONED, WHOLE, emptied
 from .zero_param import ZeroParam
 
 _MOST_FORWARDS = 3  # before one backward, that are told apart
-
-
-class Exposure:
-    """Hears when the model's own code has the weights, and when the program's. It is of use under "gather_on_use"."""
-
-    def take_charge(self) -> None: ...
-    def begin_pass(self) -> None: ...
-    def note_holders(self) -> None: ...
-    def end_pass(self) -> None: ...
 
 
 class Fetcher:
@@ -48,14 +43,14 @@ class Fetcher:
     def __init__(
         self,
         gatherer: ParamGatherer,
-        frozen: FrozenPartitions,
+        persistent: PersistentWeights,
         comm: CommContext,
         limits: Limits,
         window: Callable[[], Window],
     ) -> None:
         self.gatherer, self._rank_sync, self.limits = gatherer, comm.rank_sync, limits
-        self._frozen, self._window = frozen, window
-        self._schedules, self.exposure = Schedules(), Exposure()
+        self.persistent, self._window, self._schedules = persistent, window, Schedules()
+        self.reads = ProgramReads(gatherer, lambda: bool(self.calls) or inside_autograd())
         self._forwards = 0  # outermost calls with a graph, since the last backward
         self._unopened: Call | None = None  # the outermost call, until it needs the other ranks
         self.calls: list[Call] = []  # the forward passes under way, outermost first
@@ -66,7 +61,22 @@ class Fetcher:
         self._pinned: dict[ZeroParam, None] = {}
         self._recomputed: list[ZeroParam] = []
         self._recomputing = False  # since backward last reached a module
-        self._kept_for_probe: list[Any] | None = None
+        self._is_probing = False
+
+    def take_charge(self, names: dict[Any, str], is_lazy: bool) -> None:
+        """Of the model's weights, on all ranks."""
+        self.release_all()
+        for each in self.gatherer.params:
+            weight = each.weight
+            weight.access.name, weight.access.engines_provider = names[each.param], self.reads
+            weight.make_lazy() if is_lazy else weight.make_empty()
+        self.persistent.restore()
+
+    def give_up(self) -> None:
+        for each in self.gatherer.params:
+            if (access := each.weight.access).engines_provider is self.reads:
+                access.engines_provider = None
+                each.weight.free() if each.weight.state is CACHED else None
 
     def begin_forward(self, unit: Unit, params: list[ZeroParam]) -> None:
         call = Call(
@@ -77,7 +87,6 @@ class Fetcher:
         elif not self.calls:
             self._tidy_up(unit)
             self._unopened = call
-            self.exposure.begin_pass()
         self.calls.append(call)
         if params:
             self._use(call, (unit, "forward"), params)
@@ -97,7 +106,7 @@ class Fetcher:
         call.end = next(self._clock)
         if is_recomputed := inside_autograd():
             # A checkpoint keeps a frozen weight itself rather than its data, and compares shapes when it is through.
-            frozen = [each for each in call.params if not each.param.requires_grad or self._kept_for_probe is not None]
+            frozen = [each for each in call.params if not each.param.requires_grad or self._is_probing]
             _hold(frozen)
             self._recomputed += frozen
         self._release(call.params)
@@ -111,7 +120,7 @@ class Fetcher:
         elif was_opened:
             self._rank_sync.end_forward(expects_backward=torch.is_grad_enabled())
         self.gatherer.await_all()
-        self.exposure.end_pass()
+        self._cover_all()
 
     def begin_backward(self, call: Call) -> None:
         task = graph_task()
@@ -130,9 +139,7 @@ class Fetcher:
             return
         if not running or not _are_held(call.params):
             params = call.params + call.unit.persistent
-            with without_subclass_functions():
-                trained = sum([each.numel for each in params if each.param.requires_grad])
-            self._window().pace(trained)
+            self._window().pace(sum([each.numel for each in params if each.param.requires_grad]))
         running.append(call)
         self._acquire((call.unit, "backward"), call.params)
         if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
@@ -144,11 +151,6 @@ class Fetcher:
         self._pinned.update(dict.fromkeys(fresh))
         _hold(fresh)
 
-    def restore_persistent(self) -> None:
-        """Leaving a `GatheredParameters` block, or loading a checkpoint, partitions persistent parameters too."""
-        if missing := self.gatherer.missing_persistent():
-            self.gatherer.fetch(missing, Need.PROGRAM)
-
     def release_all(self) -> None:
         """Partition everything but the persistent parameters."""
         for state in (self._in_backward, self._pinned, self._recomputed):
@@ -159,55 +161,77 @@ class Fetcher:
             each.users = 0
         self.gatherer.evict(each for each in self.gatherer.params if not each.is_persistent)
 
+    def keep_writes(self) -> None:
+        """Brings the partitions up to date with all that the program has written."""
+        self._take_from_program()
+        self.persistent.keep_writes()
+
+    def note_stored(self, param: Any, is_whole_too: bool) -> None:
+        """A partition has been written to, and with `is_whole_too` all of the parameter, if that is whole."""
+        if (each := self.gatherer.of[param]).weight.state is CACHED:
+            self.gatherer.evict([each])
+        elif is_whole_too:
+            self.persistent.mark_alike([each])
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the optimizer's step, which changes the partitions."""
+        self.keep_writes()
+        self.release_all()
+        try:
+            yield
+        finally:
+            self.persistent.mark_alike()
+        self.persistent.restore()
+
+    @contextlib.contextmanager
+    def emptied(self) -> Iterator[None]:
+        """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
+        self.keep_writes()
+        with emptied(self.gatherer.of):
+            yield
+        self.persistent.restore()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a probe, which gets traces of its own."""
+        with replaced(self, _trace=Trace(), _trace_began_with=None, _forwards=0, _pinned={}, _is_probing=True):
+            try:
+                yield
+            finally:
+                for task in list(self._in_backward):  # left by a backward that raised
+                    self._end_task(task)
+                self._release(list(self._pinned))
+                self._evict_unused()
+
     def forget(self) -> None:
         """After a failure, which ranks may have met at different points."""
         self.calls.clear()
         self.release_all()
         self._traces.clear()
-        self.exposure.end_pass()
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """For a probe: it gets traces of its own, and what it gathers in `GatheredParameters` lasts until backward."""
-        kept: list[Any] = []
-        with replaced(self, _trace=Trace(), _trace_began_with=None, _forwards=0, _pinned={}, _kept_for_probe=kept):
-            try:
-                with contextlib.ExitStack() as undo:
-                    for param in self.gatherer.of:
-                        undo.enter_context(replaced(param, partition=self._partition_later(param, kept)))
-                    yield
-            finally:
-                for task in list(self._in_backward):  # left by a backward that raised
-                    self._end_task(task)
-                self._release(list(self._pinned))
-                for param in kept:
-                    if not is_gathered_by_user(param):
-                        param.partition()
-                self._evict_unused()
-
-    def _partition_later(self, owner: Any, kept: list[Any]) -> Callable[..., None]:
-        partition, ours = owner.partition, self.gatherer.of
-
-        def partition_but_keep(param_list: list[Any] | None = None, *args: Any, **kwargs: Any) -> None:
-            leaving = [(ours[p], p.data) for p in param_list or [owner] if is_gathered_by_user(p) and p in ours]
-            partition(param_list, *args, **kwargs)
-            for each, data in leaving:
-                each.install(data)
-                self.pin([each])
-                kept.append(each.param)
-
-        return partition_but_keep
+        self._cover_all()
 
     def _tidy_up(self, unit: Unit) -> None:
         for task in list(self._in_backward):  # left by a backward that raised
             self._end_task(task)
+        self._take_from_program()
         if unit.is_root:
-            self.gatherer.evict(self._frozen.written())
-            self.restore_persistent()
+            self.persistent.restore()
+
+    def _take_from_program(self) -> None:
+        end_loans()
+        check_assignments()
+        self.reads.drop_recent()
+
+    def _cover_all(self) -> None:
+        """The program's own code follows. Which weights this rank still has must make no difference to it."""
+        for each in self.gatherer.live:
+            if each.weight.state is WHOLE and not is_gathered_by_user(each.param):
+                each.weight.cover()
 
     def _open_pass(self, unit: Unit) -> None:
         """Not before the first use: a rank may run the model alone while the program has all of it gathered."""
-        self._unopened, window, is_probe = None, self._window(), self._kept_for_probe is not None
+        self._unopened, window, is_probe = None, self._window(), self._is_probing
         kind = unit, torch.is_grad_enabled(), self._forwards, is_probe
         if unit.is_root or self._trace_began_with in (None, unit):
             self._trace, self._trace_began_with = self._traces[kind], unit
@@ -219,9 +243,12 @@ class Fetcher:
 
     def _begin_outermost_backward(self) -> None:
         self._forwards, self._trace_began_with = 0, None
-        self.restore_persistent()
-        self.exposure.begin_pass()
-        if not self._window().phases.has_pass() and not self.calls and self._kept_for_probe is None:
+        self._take_from_program()
+        self.persistent.restore()
+        for each in self._pinned:  # nothing will announce their use
+            if each.weight.state is CACHED:
+                each.weight.uncover()
+        if not self._window().phases.has_pass() and not self.calls and not self._is_probing:
             self._rank_sync.begin_backward(self._schedules, Op(Kind.BACKWARD), 0, reduces=False)  # `autograd.grad`
 
     def _end_backward(self, task: int) -> None:
@@ -247,7 +274,7 @@ class Fetcher:
             self.gatherer.await_all()
             if not self.calls:
                 self._evict_unused()  # what was prefetched for a path that this pass did not take
-                self.exposure.end_pass()
+                self._cover_all()
 
     def _use(self, call: Call, key: Hashable, params: list[ZeroParam]) -> None:
         call.params += params
@@ -258,10 +285,9 @@ class Fetcher:
                 each.announce_backward = announce
 
     def _acquire(self, key: Hashable, params: list[ZeroParam]) -> None:
-        missing = [each.numel for each in params if each.param.ds_status is NOT_AVAILABLE and each.arrival is None]
+        missing = [each.numel for each in params if each.weight.state is PARTITIONED and each.arrival is None]
         is_covered = not missing and (_are_held(params) or all(is_gathered_by_user(each.param) for each in params))
         _hold(params)
-        self.exposure.note_holders()
         if is_covered:
             return
         if self._unopened is not None:
@@ -289,6 +315,9 @@ class Fetcher:
             each.users -= each.users > 0
         if unused := [each for each in params if not each.users and not each.is_persistent]:
             self._release_unless_needed_soon(unused)
+            for each in unused:  # before the next gather, which other ranks may ask for
+                if each.weight.state is WHOLE:
+                    each.weight.keep_writes()
 
     def _release_unless_needed_soon(self, params: list[ZeroParam]) -> None:
         within = self.limits.reuse_distance if self.gatherer.live_numel <= self.limits.live else 0

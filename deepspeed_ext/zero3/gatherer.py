@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._torch import new_empty, shares_storage
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Agreed, Kind, Op, Vote
@@ -14,9 +15,10 @@ from ..errors import RankMismatchError
 from ..reduction.bucket import Bucket
 from ..reduction.reducer import set_bits
 from . import disk
-from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
+from .params import is_gathered_by_user
 from .transport import Finish, Transport, plain_tensors
 from .wants import Choice, Need, Wants, pack, unpack, whom_to_serve
+from .weight import CACHED, PARTITIONED, WHOLE
 from .zero_param import Route, ZeroParam, mask_of
 
 _FIELD_OF = {need: Wants._fields.index(need.name.lower()) for need in Need}
@@ -59,6 +61,13 @@ class ParamGatherer:
         for each in params:
             if each.arrival is not None:
                 each.arrival()
+            if each.weight.state is CACHED:
+                each.weight.uncover()
+
+    def adopt(self, each: ZeroParam, whole: torch.Tensor) -> None:
+        """The weight has come in another way."""
+        each.weight.install(whole)
+        self._note_coming([each])
 
     def await_all(self) -> None:
         while self._arrivals:
@@ -76,17 +85,16 @@ class ParamGatherer:
                     continue
                 if live.pop(each, False):
                     self.live_numel -= each.numel
-                if param.ds_status is not AVAILABLE:
+                if (weight := each.weight).state is PARTITIONED:
                     continue
-                if each.route is not Route.OURS:
+                if weight.state is WHOLE:
+                    weight.keep_writes()
+                if is_other_stream and not weight.whole.is_cpu:
+                    weight.unwatch().record_stream(stream)
+                if each.route is Route.OURS or weight.state is CACHED:
+                    weight.free()
+                else:
                     param.partition()
-                    continue
-                if is_other_stream and not param.is_cpu:
-                    each.uncovered().data.record_stream(stream)
-                each.free()
-
-    def missing_persistent(self) -> list[ZeroParam]:
-        return [each for each in self.persistent if not each.is_whole]
 
     def refresh(self, persistent: list[Any]) -> None:
         """After an update, on all ranks: brings persistent parameters up to date with their partitions, in place."""
@@ -95,9 +103,11 @@ class ParamGatherer:
             for bucket in self._plan(mask_of(params) & ~self._routes[Route.DEEPSPEEDS]):
                 members = self._params_of(bucket)
                 for each in members:
-                    if not each.is_whole:  # ranks can differ in that
-                        each.install(torch.empty(each.layout.shape, dtype=each.param.dtype, device=self._comm.device))
-                self.transport.start_flat(bucket)([each.uncovered().data for each in members])
+                    if (weight := each.weight).state is PARTITIONED:  # ranks can differ in that
+                        weight.install(new_empty(each.layout.comm_dtype, weight.home, weight.shape))
+                self.transport.start_flat(bucket)([each.weight.whole for each in members])
+                for each in members:
+                    each.weight.watch_again()
         self.evict(each for each in params if each.route is Route.DEEPSPEEDS)
         self.transport.served.publish()
 
@@ -174,17 +184,17 @@ class ParamGatherer:
                 with torch.no_grad(), disk.in_memory(raw := [each.param for each in batch]):
                     handle = raw[0].all_gather_coalesced(raw)
                 batch[0].layout.group.count_collective()
-                self._expect(batch, handle.wait)
+                self._expect(batch, functools.partial(_await_deepspeeds, batch, handle))
 
     def _make_whole_here(self, local: int) -> None:
         """With one rank the partition is the whole, and needs no copy unless it is offloaded."""
         others = []
         for each in self._listed(local):
             if not each.numel:
-                each.install(each.empty.new_empty(each.layout.shape))
+                each.weight.install(each.weight.empty.new_empty(each.layout.shape))
                 self._note_coming([each])
             elif each.route is Route.OURS and not each.is_on_disk and each.partition.device == self._comm.device:
-                each.install(each.partition.detach().view(each.layout.shape))
+                each.weight.install(each.partition.detach().view(each.layout.shape), is_copy=False)
                 self._note_coming([each])
             else:
                 others.append(each)
@@ -196,7 +206,7 @@ class ParamGatherer:
         if any(each.route is Route.DEEPSPEEDS for each in params):
             raise RankMismatchError("DeepSpeed keeps these weights quantized, so all ranks must use them together.")
         for each, whole in zip(params, self.transport.read_alone(params), strict=True):
-            each.install(whole)
+            each.weight.install(whole)
         self._note_coming(params)
 
     def _expect(self, params: list[ZeroParam], finish: Wait, at_once: bool = False) -> None:
@@ -234,7 +244,7 @@ class ParamGatherer:
 def _missing(params: Iterable[ZeroParam]) -> int:
     mask = 0
     for each in params:
-        if each.param.ds_status is NOT_AVAILABLE and each.arrival is None:
+        if each.weight.state is PARTITIONED and each.arrival is None:
             mask |= each.bit
     return mask
 
@@ -242,9 +252,15 @@ def _missing(params: Iterable[ZeroParam]) -> int:
 def _install(members: list[ZeroParam], kept: list[ZeroParam], finish: Finish) -> None:
     keeps_all = len(kept) == len(members)
     for each, whole in zip(members, finish(), strict=True):
-        if (keeps_all or each in kept) and each.param.ds_status is not AVAILABLE:
-            each.install(whole)
+        if (keeps_all or each in kept) and each.weight.state is PARTITIONED:
+            each.weight.install(whole)
+
+
+def _await_deepspeeds(params: list[ZeroParam], handle: Any) -> None:
+    handle.wait()
+    for each in params:
+        each.weight.note_gathered()
 
 
 def _is_its_partition(each: ZeroParam) -> bool:
-    return each.layout.group.size == 1 and each.is_whole and each.uncovered().data_ptr() == each.partition.data_ptr()
+    return each.layout.group.size == 1 and each.is_whole and shares_storage(each.param, each.partition)

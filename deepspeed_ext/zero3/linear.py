@@ -16,8 +16,8 @@ from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_lin
 from .._torch import builtin_linear, inside_autograd, inside_func_transform, saved_second_matrix, saved_tensors_hooks
 from ..lazy import LazyTensor
 from ..patching import Patches
-from .params import AVAILABLE, ZERO_PARAM
-from .weight_on_use import Covered
+from .params import ZERO_PARAM
+from .weight import WHOLE
 from .zero_param import ZeroParam
 
 _FIRST_BLOCK = "deepspeed_ext: first block"
@@ -33,8 +33,9 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     zero = weight.__dict__.get(ZERO_PARAM) if (kind := type(weight)) is torch.nn.Parameter else None
     if zero is None:
-        return (builtin_linear if kind is Covered or kind is LazyTensor else zero3_linear_wrap)(input, weight, bias)
-    if zero.is_persistent or not torch.is_grad_enabled():
+        is_released = hasattr(weight, "ds_id") and not issubclass(kind, LazyTensor)
+        return (zero3_linear_wrap if is_released else builtin_linear)(input, weight, bias)
+    if zero.is_persistent or not torch.is_grad_enabled() or len(zero.layout.shape) != 2:
         return builtin_linear(input, weight, bias)
     if not _is_plain_product(input, zero):
         return _announced(zero3_linear_wrap(input, weight, bias), zero.announce_backward)
@@ -53,7 +54,7 @@ def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
     if type(input) is not torch.Tensor or input.dim() < 2 or input.is_nested or input.layout is not torch.strided:
         return False
     device = zero.device_type
-    is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.layout.comm_dtype
+    is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.weight.dtype
     return not is_cast and input.is_contiguous() and input.numel() > 0
 
 
@@ -72,7 +73,7 @@ def _announced(output: torch.Tensor, announce: Callable[[], None] | None) -> tor
 
 def _unpack(saved: tuple[ZeroParam, Callable[[], None]]) -> torch.Tensor:
     zero, announce = saved
-    if not (zero.users and zero.param.ds_status is AVAILABLE) and inside_autograd():
+    if not (zero.users and zero.weight.state is WHOLE) and inside_autograd():
         announce()
     return zero.param.data.t()
 

@@ -19,10 +19,11 @@ from torch import nn
 
 from .._torch import forward_hook_tables, inside_autograd, inside_func_transform, next_node_number, node_number
 from ..gradients.outputs import leaves_of
+from ..lazy import threads
 from .blocks import Block, find_blocks
 from .fetcher import Fetcher
-from .params import NOT_AVAILABLE
 from .units import Call, Unit
+from .weight import WHOLE
 from .zero_param import ZeroParam, mask_of
 
 
@@ -124,17 +125,23 @@ class ModuleHooks:
         def before_forward(called: nn.Module, args: Any) -> None:
             if called is not module:
                 return
+            threads.claim()
             if not fetcher.calls:
                 self.put_all_back()
-            if any(each.param.ds_status is NOT_AVAILABLE for each in persistent):
-                fetcher.restore_persistent()
+            if any(each.weight.state is not WHOLE for each in persistent):
+                fetcher.persistent.restore()
             first_nodes.append(next_node_number())
             self._taken_off.append(_take_off(inner))
             fetcher.begin_forward(unit, unit.params + self._externals(module))
 
         @torch.compiler.disable
         def after_forward(called: nn.Module, args: Any, output: Any) -> Any:
-            if called is not module or not fetcher.calls or fetcher.calls[-1].unit is not unit:
+            if (
+                called is not module
+                or not fetcher.calls
+                or fetcher.calls[-1].unit is not unit
+                or not threads.has_claim()
+            ):
                 return None  # an earlier hook raised, so `before_forward` never ran
             call, first_node = fetcher.calls[-1], first_nodes.pop()
             _put_back(self._taken_off.pop() if self._taken_off else [])

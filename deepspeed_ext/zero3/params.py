@@ -12,7 +12,6 @@ from ..comm.agreement import agree_on_call
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..errors import ArgumentError
-from ..lazy import Placeholder
 
 ZERO_PARAM = "zero_param"  # the attribute with the `ZeroParam` of the engine in charge
 AVAILABLE, NOT_AVAILABLE = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE
@@ -37,11 +36,6 @@ def is_partitioned(param: Any) -> bool:
     return getattr(param, "ds_status", None) is NOT_AVAILABLE
 
 
-def is_always_whole(param: Any) -> bool:
-    """A persistent parameter, unless something has partitioned it since the last forward pass."""
-    return bool(param.ds_persist) and not is_partitioned(param)
-
-
 def is_gathered_by_user(param: Any) -> bool:
     """Inside a `GatheredParameters` block."""
     return bool(param.__dict__.get(DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR))
@@ -49,8 +43,8 @@ def is_gathered_by_user(param: Any) -> bool:
 
 @contextlib.contextmanager
 def gathered(params: Sequence[Any]) -> Iterator[None]:
-    """Unlike `GatheredParameters`, this nests, and leaves alone what was whole already."""
-    missing = [param for param in params if is_partitioned(param)]
+    """Makes the empty ones whole. Unlike `GatheredParameters`, this nests."""
+    missing = [param for param in params if is_partitioned(param) and param.shape != param.ds_shape]
     if missing:
         missing[0].all_gather(param_list=missing)
     try:
@@ -83,16 +77,12 @@ def full_param(param: torch.Tensor) -> torch.Tensor:
     return whole
 
 
-def placeholder_of(param: Any) -> Placeholder:
-    return Placeholder.of(torch.Size(param.ds_shape), param.dtype, param.device)
-
-
 def _lend_shape(param: Any) -> None:
     """Autograd lays a gradient out like its parameter, and so needs the shape, though not the values."""
     if not is_partitioned(param) or param.shape == param.ds_shape:
         return
     empty = param.data
-    param.data = placeholder_of(param).data
+    param.data = empty.new_zeros(()).expand(param.ds_shape)
 
     def take_back() -> None:
         if is_partitioned(param):

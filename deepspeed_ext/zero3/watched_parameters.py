@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._torch import PARAMETER_TABLE, version_of
+from .._torch import PARAMETER_TABLE
+from ..lazy import threads
 from ..patching import Patches
 from .fetcher import Fetcher
-from .params import AVAILABLE
-
-_version_when_taken_out = WeakIdKeyDictionary()
+from .weight import WHOLE
 
 
 class _WatchedParameters(ZeROOrderedDict):
@@ -28,25 +26,15 @@ class _WatchedParameters(ZeROOrderedDict):
             self.on_read(param)
         return param
 
-    def __delitem__(self, key: str) -> None:
-        if (param := dict.get(self, key)) is not None:
-            _version_when_taken_out[param] = version_of(param)
-        super().__delitem__(key)
 
-
-def was_only_parametrized(param: torch.Tensor, since: int) -> bool:
-    """torch sets such a weight to itself, which counts as one write, and then takes it out of its module."""
-    return _version_when_taken_out.get(param) == version_of(param) == since + 1
-
-
-def watch_parameters(model: nn.Module, fetcher: Fetcher, outside: Callable[[Any], None], patches: Patches) -> None:
-    """`outside` hears of each read that no forward makes."""
+def watch_parameters(model: nn.Module, fetcher: Fetcher, patches: Patches) -> None:
     fetched = {id(each.param): each for each in fetcher.gatherer.params if not each.is_persistent}
 
     def on_read(param: Any) -> None:
-        if (each := fetched.get(id(param))) is None or (each.users and param.ds_status is AVAILABLE):
+        if (each := fetched.get(id(param))) is None or (each.users and each.weight.state is WHOLE):
             return
-        fetcher.reach_for(each) if fetcher.calls else outside(param)
+        if fetcher.calls and threads.has_claim():
+            fetcher.reach_for(each)
 
     for module in model.modules():
         table = dict((stock := getattr(module, PARAMETER_TABLE)).items())

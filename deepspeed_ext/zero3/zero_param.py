@@ -1,5 +1,6 @@
-"""One ZeRO-3 parameter as an engine sees it. Whether it is whole stays in DeepSpeed's `ds_status`."""
+"""One ZeRO-3 parameter in the books of an engine. Its state is that of its `Weight`."""
 
+import dataclasses
 import enum
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 import torch
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 
-from ..comm.group import CommGroup, Wait
+from .._torch import new_empty
+from ..comm.group import Wait
 from ..ops.kernels import NATIVE_DTYPES
-from ..reduction.layout import ShardLayout
 from . import disk
-from .params import AVAILABLE, NOT_AVAILABLE
-from .weight_on_use import WEIGHT
+from .weight import PARTITIONED, WHOLE, Weight
 
 
 class Route(enum.Enum):
@@ -28,25 +28,26 @@ class ZeroParam:
 
     def __init__(self, param: Any, index: int, device: torch.device) -> None:
         self.param, self.index, self.bit, self.numel = param, index, 1 << index, int(param.ds_numel)
-        self._attributes = vars(param)
+        self.weight = weight = Weight.of(param)
+        weight.follow()
+        weight.move_home(new_empty(param.dtype, device).device)
         self.is_persistent = bool(param.ds_persist or not self.numel)
         self.is_on_disk = disk.is_on_disk(param)
-        shape, group = torch.Size(param.ds_shape), CommGroup.of(param.ds_process_group)
-        self.layout, self.device_type = ShardLayout(param, shape, group, param.dtype, index=index), device.type
+        dtype = param.dtype if weight.is_quantized or not self.numel else weight.stored_dtype
+        self.layout, self.device_type = dataclasses.replace(weight.layout, comm_dtype=dtype, index=index), device.type
         self.route = self._find_route()
         self.block = self.bit  # the parameters that are gathered with it, as a bit set
         self.users = 0
         self.arrival: Wait | None = None
         self.announce_backward: Callable[[], None] | None = None  # of the latest call that has used it
-        self.empty = torch.empty(0, dtype=param.dtype, device=device)
 
     @property
     def is_whole(self) -> bool:
-        return self.param.ds_status is AVAILABLE
+        return self.weight.state is WHOLE
 
     @property
     def is_missing(self) -> bool:
-        return self.param.ds_status is NOT_AVAILABLE and self.arrival is None
+        return self.weight.state is PARTITIONED and self.arrival is None
 
     @property
     def has_secondary(self) -> bool:
@@ -56,24 +57,10 @@ class ZeroParam:
     def partition(self) -> torch.Tensor:
         return self.param.ds_tensor
 
-    def uncovered(self) -> Any:
-        if WEIGHT in self._attributes:
-            self._attributes[WEIGHT].uncover()
-        return self.param
-
-    def install(self, whole: torch.Tensor) -> None:
-        param = self.uncovered() if WEIGHT in self._attributes else self.param
-        param.data, param.ds_status = whole, AVAILABLE
-
-    def free(self) -> None:
-        self.param.ds_status = NOT_AVAILABLE
-        if not (WEIGHT in self._attributes and self._attributes[WEIGHT].cover()):
-            self.param.data = self.empty
-
     def _find_route(self) -> Route:
         param = self.param
-        stored = param.nvme_swapper.dtype if self.is_on_disk else param.ds_tensor.dtype
-        if stored != param.dtype and self.numel:
+        stored = self.layout.comm_dtype
+        if self.weight.is_quantized and self.numel:
             return Route.DEEPSPEEDS
         is_plain = stored in NATIVE_DTYPES and param.ds_zero_param_process_group is None and not has_comm_dtype(param)
         return Route.OURS if is_plain or self.is_persistent else Route.DEEPSPEEDS_IN_A_PASS

@@ -1,23 +1,21 @@
-"""With "gather_on_use", `.grad` on stages 1 to 3 is the reduced gradient, and edits of it reach the update."""
+"""`.grad` on stages 1 to 3 is the reduced gradient, and edits of it reach the update."""
 
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_grad
 from harness import EACH_STORAGE, Setup, Traffic, assert_close, batch, micro_step, rank, train
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from deepspeed_ext.errors import RankMismatchError, WindowError
+from deepspeed_ext.errors import RankMismatchError
 
 pytestmark = [pytest.mark.pairwise, pytest.mark.ranks(1, 2, 3), pytest.mark.filterwarnings("error:deepspeed_ext")]
-ON = {"gather_on_use": True}
 SHARDED = [setup for setup in EACH_STORAGE if setup.stage]
 
 
 def trainable(model):
-    return [param for param in model.parameters() if param.requires_grad]
+    return [param for param in model.parameters() if param.grad is not None]
 
 
 def elementwise(model):
@@ -57,15 +55,13 @@ EDITS = {
 @pytest.mark.parametrize("setup", SHARDED, ids=str)
 @pytest.mark.parametrize("when", ["after backward", "in a step hook", "unreduced"])
 def test_edits_reach_the_update(edit, setup, when):
-    engine, twin = setup.engine(ext=ON), setup.twin()
+    engine, twin = setup.engine(), setup.twin()
     engine.require_backward_grad_sync = when != "unreduced"
     if when == "in a step hook":
         engine.register_step_hook(lambda engine: EDITS[edit](engine.module))
     for number in range(2):
         engine.backward(engine(batch(number)))
         twin.backward(number)
-        for name, grad in twin.grads().items():
-            twin.params[name].grad = grad
         if when != "in a step hook":
             EDITS[edit](engine.module)
         EDITS[edit](twin.model)
@@ -78,13 +74,13 @@ def test_edits_reach_the_update(edit, setup, when):
 
 @pytest.mark.parametrize("setup", SHARDED, ids=str)
 def test_reading_in_every_micro_step(setup):
-    engine, twin = (setup := setup.but(gas=2)).engine(ext=ON), setup.twin()
+    engine, twin = (setup := setup.but(gas=2)).engine(), setup.twin()
     for number in range(2):
         engine.backward(engine(batch(number)))
         twin.backward(number)
-        named = {name: param for name, param in engine.module.named_parameters() if param.requires_grad}
-        twin.assert_grads({name: param.grad.clone() for name, param in named.items()})
-        assert {name: param.grad.norm().item() for name, param in named.items()} == pytest.approx(engine.grads.norms())
+        named = {name: param for name, param in engine.module.named_parameters() if param.grad is not None}
+        assert_close({n: p.grad.clone() for n, p in named.items()}, {n: twin.grad(n) for n in named}, setup.precision)
+        assert {n: p.grad.norm().item() for n, p in named.items()} == pytest.approx(engine.grads.norms(list(named)))
         assert engine.module.frozen.weight.grad is None
         engine.step()
     twin.step()
@@ -94,7 +90,7 @@ def test_reading_in_every_micro_step(setup):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_norms_and_elementwise_edits_gather_nothing(stage):
-    engine = Setup(stage).engine(ext=ON)
+    engine = Setup(stage).engine()
     engine.backward(engine(batch(0)))
     with Traffic() as traffic:
         clip_grad_norm_(engine.parameters(), 0.1)
@@ -106,7 +102,7 @@ def test_norms_and_elementwise_edits_gather_nothing(stage):
 
 @pytest.mark.ranks(2, 3)
 def test_one_rank_reads_while_the_others_edit():
-    engine, twin = Setup(2).engine(ext=ON), Setup(2).twin()
+    engine, twin = Setup(2).engine(), Setup(2).twin()
     engine.backward(engine(batch(0)))
     twin.backward(0)
     grad = engine.module.embed.weight.grad
@@ -118,7 +114,7 @@ def test_one_rank_reads_while_the_others_edit():
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_gradient_set_to_none_leaves_its_parameter_alone(stage):
-    engine, twin = train(Setup(stage).engine(ext=ON), 1), Setup(stage).twin().train(1)
+    engine, twin = train(Setup(stage).engine(), 1), Setup(stage).twin().train(1)
     engine.backward(engine(batch(1)))
     engine.module.embed.weight.grad = None
     assert engine.module.gain.grad.norm() > 0 and engine.module.embed.weight.grad is None
@@ -131,7 +127,7 @@ def test_a_backward_pass_outside_the_engine_adds_each_ranks_own_gradient(setup):
     def penalty(model, data):
         return getattr(model, "module", model).embed.weight.float().square().sum() * (data.rank + 1) / 10
 
-    engine, twin = setup.engine(ext=ON), setup.twin()
+    engine, twin = setup.engine(), setup.twin()
     engine.backward(engine(batch(0)))
     penalty(engine, batch(0)).backward()
     twin.backward(0)
@@ -141,20 +137,19 @@ def test_a_backward_pass_outside_the_engine_adds_each_ranks_own_gradient(setup):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_gradient_that_is_kept_past_the_update_keeps_its_values(stage):
-    engine, twin = Setup(stage, clip=0.01).engine(ext=ON), Setup(stage).twin()
+    engine, twin = Setup(stage, clip=0.01).engine(), Setup(stage).twin()
     engine.backward(engine(batch(0)))
-    kept = safe_get_full_grad(engine.module.embed.weight).detach()
+    kept = engine.module.embed.weight.grad.detach()
     engine.step()
     micro_step(engine, 1)
     twin.backward(0)
     assert_close({"": kept.clone()}, {"": twin.grad("embed.weight")})
-    with pytest.raises(WindowError, match=r"embed\.weight\.grad belongs to a window that is over"):
-        kept.zero_()
+    assert not kept.zero_().any()
 
 
 @pytest.mark.ranks(2, 3)
 def test_edits_that_differ_between_the_ranks_are_refused():
-    engine = Setup(2).engine(ext=ON)
+    engine = Setup(2).engine()
     engine.backward(engine(batch(0)))
     grad = engine.module.embed.weight.grad
     with pytest.raises(RankMismatchError, match="same edit"):

@@ -1,4 +1,4 @@
-"""With "gather_on_use", a partitioned weight acts as a whole one wherever the program uses it."""
+"""A partitioned weight acts as a whole one wherever the program uses it."""
 
 import copy
 import io
@@ -44,10 +44,6 @@ def inner(model):
     return getattr(model, "module", model)
 
 
-def whole_ones(engine):
-    return [param for param in engine.parameters() if param.ds_status.name == "AVAILABLE" and not param.ds_persist]
-
-
 @pytest.fixture
 def patched():
     deepspeed_ext.patch()
@@ -56,11 +52,11 @@ def patched():
 
 
 def zero_init():
-    return deepspeed.zero.Init(config_dict_or_path=Setup(3).config(ext=ON), dtype=torch.float32)
+    return deepspeed.zero.Init(config_dict_or_path=Setup(3).config(), dtype=torch.float32)
 
 
 def test_what_needs_no_values_sends_nothing():
-    model, plain = train(Setup(3).engine(ext=ON), 1).module, Net()
+    model, plain = train(Setup(3).engine(), 1).module, Net()
     with Traffic() as traffic:
         state = model.to(DEVICE).float().state_dict()
         assert repr(model) == repr(plain)
@@ -109,7 +105,7 @@ LOSSES = {
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_weight_in_the_loss(loss, setup, direct):
-    engine, twin = setup.engine(ext=ON), setup.twin()
+    engine, twin = setup.engine(), setup.twin()
     for number in range(6):
         (torch.Tensor.backward if direct else engine.backward)(LOSSES[loss](engine, batch(number)))
         engine.step()
@@ -121,16 +117,14 @@ def test_a_weight_in_the_loss(loss, setup, direct):
 
 
 def test_a_penalty_and_its_backward_hold_two_weights_at_most():
-    engine, counts, wholes = Setup(3).engine(ext=ON), [], []
+    def count(*unused):
+        counts.append(sum(p.zero_weight.whole is not None for p in engine.parameters() if not p.ds_persist))
+
+    engine, counts, penalty = Setup(3).engine(), [], 0
     for param in filter(lambda param: param.requires_grad, engine.parameters()):
-        param.register_hook(lambda grad: counts.append(len(whole_ones(engine))))
-    penalty = 0
-    for param in engine.parameters():
+        param.register_hook(count)
         penalty = penalty + (param * param).sum() + param.abs().sum()
-        counts.append(len(held := whole_ones(engine)))
-        with torch._C.DisableTorchFunctionSubclass():
-            wholes += [torch.multiprocessing.reductions.StorageWeakRef(each.untyped_storage()) for each in held]
-    assert world_size() == 1 or len({each.cdata for each in wholes if not each.expired()}) <= 2
+        count()
     engine.backward(penalty)
     assert max(counts) == 2
 
@@ -155,7 +149,7 @@ def write_in_many_ways(model):
 @pytest.mark.parametrize("where", ["device", "host", "secondary partition"])
 def test_writes_reach_the_next_forward_and_the_update(write, where):
     setup, zero = Setup(3, offload=where == "host"), {"zero_hpz_partition_size": world_size()}
-    engine, twin = setup.engine(ext=ON, zero=zero if where == "secondary partition" else {}), setup.twin()
+    engine, twin = setup.engine(zero=zero if where == "secondary partition" else {}), setup.twin()
     write(train(engine, 1).module)
     write(twin.train(1).model)
     twin.train(2, start=1).assert_weights(train(engine, 2, start=1))
@@ -164,7 +158,7 @@ def test_writes_reach_the_next_forward_and_the_update(write, where):
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_weights_on_disk(shared_path, swapping):
-    engine, twin = Nvme().engine(shared_path, ext=ON), Nvme().twin()
+    engine, twin = Nvme().engine(shared_path), Nvme().twin()
     for model in (train(engine, 1).module, twin.train(1).model):
         model.last.weight.data[5:].mul_(model.embed.weight.data.mean())
     twin.train(1).assert_weights(train(engine, 1))
@@ -174,7 +168,7 @@ def test_weights_on_disk(shared_path, swapping):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("others", ["train on", "wait"])
 def test_a_write_on_one_rank_is_refused(others):
-    engine = train(Setup(3).engine(ext=ON), 1)
+    engine = train(Setup(3).engine(), 1)
     if rank() == 0 or others == "train on":
         with pytest.raises(RankMismatchError, match=r"write to embed\.weight"):
             engine.module.embed.weight.data.zero_() if rank() == 0 else train(engine, 1)
@@ -185,7 +179,7 @@ def test_a_write_on_one_rank_is_refused(others):
 
 @pytest.mark.parametrize("readers", ["all", "one"])
 def test_copies_an_average_and_torch_save(readers):
-    engine, twin = Setup(3).engine(ext=ON), Setup(3).twin()
+    engine, twin = Setup(3).engine(), Setup(3).twin()
     if readers == "all" or rank() == 0:
         averages = [[param.detach().clone() for param in model.parameters()] for model in (engine, twin.model)]
     train(engine, 2)
@@ -217,7 +211,7 @@ def test_save_pretrained(savers, shared_path):
     def make_model():
         return llama(tie_word_embeddings=True)
 
-    engine = Setup(3).engine(make_model, ext=ON)
+    engine = Setup(3).engine(make_model)
     if savers == "all" or rank() == 0:
         engine.module.save_pretrained(shared_path)
     dist.barrier()
@@ -228,7 +222,7 @@ def test_save_pretrained(savers, shared_path):
 
 @pytest.mark.ranks(2)
 def test_saving_an_adapter_gathers_only_that_and_merging_is_right(shared_path):
-    engine, plain = Setup(3).engine(with_adapter, ext=ON), seeded(with_adapter).to(DEVICE)
+    engine, plain = Setup(3).engine(with_adapter), seeded(with_adapter).to(DEVICE)
     with Traffic() as traffic:
         engine.module.save_pretrained(shared_path)
     assert traffic.elements <= 2 * sum(param.numel() for param in plain.parameters() if param.requires_grad)
@@ -260,7 +254,7 @@ def by_dimension(params):
 def test_a_constructor_under_zero_init_and_decay_by_dimension(patched):
     with zero_init():
         model = Initializing()
-    engine = initialize(model=model, optimizer=by_dimension(model.parameters()), config=Setup(3).config(ext=ON))
+    engine = initialize(model=model, optimizer=by_dimension(model.parameters()), config=Setup(3).config())
     Setup(3).twin(Initializing, by_dimension).train(2).assert_weights(train(engine, 2))
 
 
@@ -280,7 +274,7 @@ def test_a_teacher_that_was_loaded_under_zero_init_and_has_no_engine(patched, sh
     plain = seeded(llama)
     plain.save_pretrained(shared_path)
     dist.barrier()
-    config = Setup(3).config(ext=ON)
+    config = Setup(3).config()
     kept = transformers.integrations.HfDeepSpeedConfig(config)
     teacher = transformers.LlamaForCausalLM.from_pretrained(shared_path)
     del kept
@@ -294,7 +288,7 @@ def test_a_teacher_that_was_loaded_under_zero_init_and_has_no_engine(patched, sh
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 def test_the_usual_workarounds_and_checkpoints_keep_working(setup, shared_path):
-    engine = train(setup.engine(ext=ON, zero={"stage3_gather_16bit_weights_on_model_save": True}), 1)
+    engine = train(setup.engine(zero={"stage3_gather_16bit_weights_on_model_save": True}), 1)
     weight = engine.module.embed.weight
     assert weight.ds_status.name == "NOT_AVAILABLE"
     with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
@@ -332,28 +326,25 @@ def test_an_evaluation_engine_on_the_same_model(trainer, evaluator):
 
 
 def test_a_weight_is_replaced_by_a_view_of_itself():
-    layer = Setup(3).engine(lambda: nn.Linear(5, 5), ext=ON).module
+    layer = Setup(3).engine(lambda: nn.Linear(5, 5)).module
     before = layer.weight.detach().clone()
     layer.weight.data = layer.weight.data.t()
     assert layer.weight.equal(before.t())
 
 
 def test_what_cannot_be_followed_gets_a_named_error():
-    engine = Setup(3).engine(ext=ON)
+    engine = Setup(3).engine()
     weight, before = engine.module.embed.weight, weights(engine)
     for attempt in (
-        lambda: weight.data.t_(),
-        lambda: dist.broadcast(weight.data, 0),
+        torch.no_grad()(weight.t_),
+        lambda: weight.data.resize_(3),
         lambda: weight.data.__dlpack__(),
         lambda: setattr(weight, "data", torch.ones(3, device=DEVICE)),
-        lambda: engine.module.embed.double(),
     ):
         with pytest.raises(UnsupportedError, match=r"embed\.weight"):
             attempt()
-    with torch._C.DisableTorchFunction():  # as in a C++ extension
-        assert engine.module.frozen.weight.sum().isnan()
-        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
-            engine.module.frozen.weight.data_ptr()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch._C.TensorBase.data_ptr(weight)  # as in a C++ extension
     with pytest.raises(RuntimeError, match="leaf Variable"):
         weight.add_(1)
     with pytest.raises(ValueError, match="read-only") if DEVICE.type == "cpu" else pytest.raises(TypeError):
@@ -373,22 +364,18 @@ def test_a_weight_that_is_read_in_a_block_and_needed_after_it():
             penalty = weight.pow(2).sum()
         return model(data) + penalty
 
-    engine, twin = Setup(3).engine(ext=ON), Setup(3).twin()
+    engine, twin = Setup(3).engine(), Setup(3).twin()
     engine.backward(loss_of(engine, batch(0)))
     twin.backward(0, loss_of=loss_of)
     twin.assert_grads(engine.grads.items())
-    engine = Setup(3).engine(ext={"gather_on_use": False})
-    with pytest.raises(UnsupportedError, match=r"unused\.weight was used inside a GatheredParameters.*gather_on_use"):
-        engine.backward(loss_of(engine, batch(0)))
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.filterwarnings("error:deepspeed_ext")
-def test_without_the_key_errors_name_it_and_saving_warns(shared_path):
-    engine = train(Setup(3).engine(llama, ext={"gather_on_use": False}), 0)
-    with pytest.raises(UnsupportedError, match=r"lm_head\.weight.*gather_on_use"):
-        torch.ones(2, 16, device=DEVICE) @ engine.module.lm_head.weight.T
-    engine.save_checkpoint(shared_path)
-    with pytest.warns(UserWarning, match="being saved are empty.*gather_on_use"):
-        torch.save(engine.module.state_dict(), file := io.BytesIO())
-    assert torch.load(io.BytesIO(file.getvalue()))["lm_head.weight"].shape == (0,)
+def test_turned_off_weights_are_empty_and_gradients_none():
+    engine, twin = Setup(3).engine(ext=OFF), Setup(3).twin()
+    engine.backward(engine(batch(0)))
+    twin.backward(0)
+    assert engine.module.embed.weight.shape == (0,) and engine.module.embed.weight.grad is None
+    twin.assert_grads(engine.grads.items())
+    engine.step(), twin.step()
+    twin.train(3, start=1).assert_weights(train(engine, 3, start=1))

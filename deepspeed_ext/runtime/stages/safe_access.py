@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..._torch import DATA, without_dispatch, without_subclass_functions
 from ...errors import ArgumentError
 from ...gradients.window import Contents
 from ...optim.masters import Part
@@ -114,8 +113,9 @@ class SafeAccess:
             with self._masters.editing_weight(part) as partition:
                 partition[: part.numel].copy_(own)
         if not is_partitioned(param):
-            with without_subclass_functions(), without_dispatch():
-                DATA.__get__(param).view(-1)[first : first + len(values)].copy_(values.to(own.dtype))
+            param.data.view(-1)[first : first + len(values)].copy_(values.to(own.dtype))
+        if has_partition(param):
+            self._stage.optimizer.parameter_offload.fetcher.note_stored(param, len(values) == part.layout.numel)
 
     def _state(self, part: Part, key: str) -> torch.Tensor:
         found = (

@@ -110,7 +110,6 @@ class Stage3(PartitionedStage):
     def changing_weights(self) -> Iterator[None]:
         fetcher = self.optimizer.parameter_offload.fetcher
         with super().changing_weights():
-            fetcher.release_all()  # but the persistent ones, which are updated in place
             try:
                 yield
             finally:

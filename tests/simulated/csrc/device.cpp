@@ -6,6 +6,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
@@ -26,13 +27,24 @@ void release_and_drop(void* owner) {
   drop(owner);
 }
 
+// By address, for storages that are copy-on-write: their context is then torch's own.
+std::mutex& blocks_mutex = *new std::mutex;
+auto& blocks = *new std::unordered_map<const void*, std::weak_ptr<Block>>;
+
 c10::DataPtr own(size_t size, StreamId stream, c10::Device device) {
   if (size == 0) return {nullptr, device};
   auto* owner = new Owner(allocate(size, stream));
+  std::lock_guard lock(blocks_mutex);
+  blocks[(*owner)->data] = *owner;
   return {(*owner)->data, owner, release_and_drop, device};
 }
 
 Owner block_of(const c10::DataPtr& pointer) {
+  if (c10::impl::cow::is_cow_data_ptr(pointer)) {
+    std::lock_guard lock(blocks_mutex);
+    const auto found = blocks.find(pointer.get());
+    return found == blocks.end() ? nullptr : found->second.lock();
+  }
   const Owner* owner = pointer.cast_context<Owner>(release_and_drop);
   return owner ? *owner : pinned_block_at(pointer.get());
 }
@@ -40,9 +52,13 @@ Owner block_of(const c10::DataPtr& pointer) {
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override { return own(size, current_stream(), kDevice); }
   void copy_data(void* target, const void* source, size_t size) const override { std::memcpy(target, source, size); }
+  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override {
+    return pointer.get_deleter() == release_and_drop;
+  }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
+    if (c10::impl::cow::is_cow_data_ptr(pointer)) return;  // as CUDA's allocator does
     if (const Owner block = block_of(pointer)) record_stream(*block, stream.id());
   }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
@@ -223,7 +239,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
 void add_use(std::vector<Use>& uses, const at::Tensor& tensor, bool written) {
   if (!tensor.defined() || !tensor.has_storage() || tensor.numel() == 0) return;
   if (!tensor.is_cpu() && !tensor.is_privateuseone()) return;
-  const Owner block = block_of(tensor.storage().data_ptr());
+  const Owner block = block_of(written ? tensor.storage().mutable_data_ptr() : tensor.storage().data_ptr());
   if (!block && tensor.is_cpu()) return;
   TORCH_CHECK(block, "An illegal memory access: the storage of a tensor of shape ", tensor.sizes(), " has been freed");
   uses.push_back({block, bytes_of(tensor, *block), written});
