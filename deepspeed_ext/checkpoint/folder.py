@@ -140,14 +140,12 @@ class Staging:
         for folder in replaced:
             (folder / manifest.NAME).unlink(missing_ok=True)
 
-    def delete_old(self, names: Iterable[str]) -> None:
+    def finish(self, names: Iterable[str]) -> None:
         """Freeing a large file takes a while, so each rank deletes those that its own have replaced."""
         for path in (self.work / folder / name for name in names for folder in (_NEW, _OLD)):
             with contextlib.suppress(OSError):
                 path.unlink()
         file_system.refresh(self._save_dir / LATEST, self._target / manifest.NAME)
-
-    def finish(self) -> None:
         if not self._leads:
             return
         for script in self.work.glob("*.py"):  # such as zero_to_fp32.py

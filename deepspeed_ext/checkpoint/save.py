@@ -34,6 +34,7 @@ class Save:
         name = ranks.collect(f"{time.time_ns():016x}{secrets.token_hex(4)}")[0]
         self._staging = Staging(save_dir, tag, name, self._rank, save_latest)
         self._paths: list[Path] = []
+        self._written: list[dict[str, Any]] = []  # by each rank
 
     def write(self, engine: DeepSpeedEngine, client_state: dict[str, Any], exclude_frozen_parameters: bool) -> None:
         staging, writer = self._staging, engine.checkpoint_engine
@@ -45,7 +46,7 @@ class Save:
             with flushing(Path(path)) if staging.can_rename else contextlib.nullcontext():
                 write_file(state_dict, path)
 
-        def write_all() -> None:
+        def write_all() -> dict[str, Any]:
             # The gather in the epilogue would hang if one rank has raised, and so would the barriers.
             with (
                 replaced(engine, _optimizer_has_ckpt_event_epilogue=lambda: False),
@@ -58,25 +59,26 @@ class Save:
             self._paths += offloaded_folder(staging.folder, storage_rank(engine)).rglob("*.swp")
             if not exclude_frozen_parameters:
                 self._write_frozen(engine.module, offloaded_folder(staging.folder, storage_rank(engine), "frozen_"))
+            return {} if writer.is_decoupled() else self._sync_files()
 
         answers = self._step(staging.begin)
         self._step(lambda: staging.make_room(answers))
-        self._step(write_all)
+        self._written = self._step(write_all)
 
     def finish(self, await_writer: Callable[[], object] | None = None) -> None:
         staging = self._staging
         if await_writer:
             with replaced(comm, barrier=lambda *args, **kwargs: None):
                 self._step(await_writer)
-        written = [item for own in self._step(self._sync_files) for item in own.items()]
+            self._written = self._step(self._sync_files)
+        written = [item for own in self._written for item in own.items()]
         names = [str(path.relative_to(staging.folder)) for path in self._paths]
         self._step(lambda: staging.seal(written))
         try:
             if any(self._late_step(staging.publish)):
                 self._late_step(lambda: staging.copy(names))
             self._late_step(lambda: staging.commit(written))
-            self._late_step(lambda: staging.delete_old(names))
-            self._late_step(staging.finish)
+            self._late_step(lambda: staging.finish(names))
         finally:
             staging.release()
 
