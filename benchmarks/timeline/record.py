@@ -19,6 +19,7 @@ import torch.distributed as dist
 import deepspeed_ext
 from deepspeed_ext.comm.hosts import Hosts
 from deepspeed_ext.ops.kernels import kernels_for
+from deepspeed_ext.optim import sweep
 from deepspeed_ext.reduction import gather
 
 from . import llama
@@ -64,6 +65,7 @@ def prepare() -> None:
     # "fake" is torch's name for a group whose peers do not exist. Here they send what this rank does.
     dist.Backend.register_backend("fake", lambda store, *rest: native.make_backend(None, *rest), devices=["sim"])
     gather.ELEMENTS_PER_HOP //= llama.SHRINK**2
+    sweep._LARGEST_BATCH //= llama.SHRINK**2
     _watch_hosts()
     gc.freeze()
 
