@@ -77,6 +77,7 @@ def patch() -> None:
     current = deepspeed.initialize
     if deepspeed.zero.Init is Init.__base__:
         _patches.set(deepspeed.zero, "Init", Init)
+        _patches.on_undo(Init.patches.undo)
     if current is stock_initialize():
         _patches.set(deepspeed, "initialize", initialize)
     elif current is not initialize:

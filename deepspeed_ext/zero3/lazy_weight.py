@@ -39,6 +39,7 @@ class LazyParameter(LazyTensor, nn.Parameter):
         return self.zero_weight.access.storage()
 
     @LazyTensor.data.setter  # type: ignore[attr-defined]
+    @torch.overrides.wrap_torch_function(lambda self, value: (value,))  # modes see it, as they see torch's own
     def data(self, value: torch.Tensor) -> None:
         if not self.is_same(value):
             self.zero_weight.access.assign(value)

@@ -26,6 +26,7 @@ TORCHS = {"_foreach_", "_initialized", "_is_in_bad_fork"} | {
 }
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames"}
 OF_OTHERS = {"integrations/safetensors.py": {"_remove_duplicate_names"}}
+OF_OTHERS["runtime/from_pretrained.py"] = {"_weight_conversions"}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
 MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "plan/", "run/", "entry.py")
 
@@ -118,6 +119,8 @@ def test_each_name_that_we_replace_in_deepspeeds_code_is_checked_at_start():
         "load",
     }
     not_deepspeeds |= {"zero_nvme_offload_optimizer"}  # only some releases ask it in a load of the model's file
+    not_deepspeeds |= {"tensor_overrides"}  # an argument of `zero.Init`
+    not_deepspeeds |= {"_apply_weight_conversions_to_state_dict", "rename_source_key"}  # transformers'
     replaced = {
         keyword.arg
         for folder in ("checkpoint", "training", "runtime", "zero3")

@@ -1,0 +1,145 @@
+"""Models are built, loaded and saved at stage 3 as in one process."""
+
+import contextlib
+
+import deepspeed
+import numpy
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from harness import DTYPES, Net, Setup, assert_identical, assert_ours_ran, from_all_ranks, seeded, train
+from language_models import SIZES, llama
+from torch import nn
+
+import deepspeed_ext
+
+pytestmark = pytest.mark.ranks(2)
+
+
+@pytest.fixture(autouse=True)
+def patched():
+    deepspeed_ext.patch()
+    yield
+    deepspeed_ext.unpatch()
+
+
+def zero_init(precision="fp32"):
+    return deepspeed.zero.Init(config_dict_or_path=Setup(3, precision).config(), dtype=DTYPES[precision])
+
+
+@contextlib.contextmanager
+def loading_at_stage_3():
+    kept = transformers.integrations.HfDeepSpeedConfig(Setup(3).config())
+    try:
+        yield
+    finally:
+        del kept
+        transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+
+
+def values(tensors):
+    return {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
+
+
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        positions = torch.arange(0.0, 2048)
+        self.register_buffer("sines", positions.sin())
+        self.register_buffer("counted", torch.ones(2048).cumsum(0).cos())
+        self.register_buffer("in_fp32", 1 / positions[1:].float())
+        self.register_buffer("filled", torch.zeros(2048, 2))
+        self.filled[:, 1] = (positions * torch.tensor(0.37)).sin()
+        self.listed = torch.Tensor([1, 2]) + torch.Tensor(numpy.linspace(0, 1, 2)) + torch.Tensor(2).zero_()
+        self.learned = nn.Parameter(positions.cos())
+        self.norm, self.layer = nn.BatchNorm1d(2), nn.Linear(2, 2)
+        self.layer.weight.data = torch.eye(2) / 3
+        self.layer.bias = nn.Parameter(torch.ones(2) / 7)
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_a_constructor_computes_as_in_one_process_and_rounds_last(precision):
+    with zero_init(precision):
+        model = Tables()
+    assert torch.zeros(1).dtype == torch.float32 and hasattr(model.learned, "ds_id")
+    plain = Tables()
+    expected = values(Tables().to(DTYPES[precision]).state_dict()) | {"in_fp32": plain.in_fp32}
+    torch.testing.assert_close(values(model.state_dict()), expected)
+    assert_identical(model.listed.cpu(), plain.listed.to(DTYPES[precision]))
+
+
+def test_a_constructor_tries_its_layers_on_a_new_tensor():
+    with zero_init("bf16"):
+        features = nn.Conv1d(2, 3, 2)(torch.zeros(1, 2, 5))
+    assert features.shape == (1, 3, 4)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_from_pretrained_with_mismatched_sizes(is_tied, shared_path):
+    plain = seeded(lambda: llama(tie_word_embeddings=is_tied))
+    plain.save_pretrained(shared_path)
+    dist.barrier()
+    load, larger = transformers.LlamaForCausalLM.from_pretrained, {"vocab_size": 400}
+    with loading_at_stage_3():
+        with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+            load(shared_path, **larger)
+        model, report = load(shared_path, **larger, ignore_mismatched_sizes=True, output_loading_info=True)
+    assert report == load(shared_path, **larger, ignore_mismatched_sizes=True, output_loading_info=True)[1]
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
+    loaded, saved = values(model.state_dict()), plain.state_dict()
+    assert_identical(*from_all_ranks(loaded))
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        drawn, _ = loaded.pop(name), saved.pop(name)
+        assert drawn.shape == (400, SIZES["hidden_size"]) and drawn.std().item() == pytest.approx(0.2, rel=0.1)
+    assert_identical(loaded, dict(saved))
+
+
+def test_a_renaming_that_does_not_apply_changes_neither_the_load_nor_the_save(shared_path):
+    plain = seeded(llama)
+    nn.init.constant_(plain.model.norm.weight, 2)
+    plain.save_pretrained(shared_path / "start")
+    dist.barrier()
+    misleading, unused = {r"^model\.norm\.": "model.other."}, {"old_head": "lm_head"}
+    with loading_at_stage_3():
+        misled = transformers.LlamaForCausalLM.from_pretrained(shared_path / "start", key_mapping=misleading)
+        model = transformers.LlamaForCausalLM.from_pretrained(shared_path / "start", key_mapping=unused)
+    assert_identical(values(misled.state_dict()), dict(plain.state_dict()))
+    model.save_pretrained(shared_path / "end", state_dict=values(model.state_dict()))
+    dist.barrier()
+    assert_identical(safetensors.torch.load_file(shared_path / "end/model.safetensors"), dict(plain.state_dict()))
+
+
+class Unusual(nn.Module):
+    """A parametrized weight, one with no elements, and a product with a vector."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 6, 3))
+        self.registers = nn.Parameter(torch.empty(3, 0, 4))
+
+    def forward(self, data):
+        x = torch.cat([self.conv(data.randn(3, 2, 6)), self.registers], dim=1)
+        return nn.functional.linear(x, data.randn(4)).square().mean()
+
+
+def test_unusual_weights_are_built_trained_and_saved():
+    engine = train(Setup(3).engine(Unusual, zero_init=True), 2)
+    twin = Setup(3).twin(Unusual).train(2)
+    twin.assert_weights(engine)
+    saved, expected = engine.module.state_dict(), twin.model.state_dict()
+    assert saved["registers"].shape == (3, 0, 4)
+    name = "conv.parametrizations.weight.original1"
+    permuted = [each[name].view(3, 2, 6).transpose(0, 1).reshape(6, 6).clone() for each in (saved, expected)]
+    torch.testing.assert_close(*permuted)  # as `save_pretrained` does to some rotary models' weights
+
+
+def test_a_model_with_a_part_named_quantizer():
+    def make_model():
+        model = Net()
+        model.quantizer = nn.Identity()
+        return model
+
+    engine = train(Setup(3).engine(make_model), 1)
+    assert_ours_ran(engine)
