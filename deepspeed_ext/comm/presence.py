@@ -51,8 +51,9 @@ class Status(NamedTuple):
     standing: Vote = Vote.NONE  # towards a schedule's backward pass
     exchanges: int = 0
     calls: int = 0
-    steps: int = 0  # calls of `step()`, and reads without a late rank, since all ranks were last at one point
+    steps: int = 0  # calls of `step()` since all ranks were last at one point
     generation: int = 0  # writes to served shards since then
+    is_ahead: bool = False  # it has gone on without a late rank since then
     absent: int | None = None  # the rank that this one has gone on without
     # These two change without us, and are filled in for each asker.
     foreign: int = 0  # collectives on the groups that hold both this rank and the asker
@@ -117,7 +118,7 @@ class Presence:
     def note_meeting(self) -> None:
         """Inside an exchange that has found all ranks at one point of the program."""
         self._foreign.rebase()
-        self._publish(steps=0, generation=0)
+        self._publish(steps=0, generation=0, is_ahead=False)
 
     def _count_generation(self) -> None:
         self._publish(generation=self._status.generation + 1)
@@ -151,7 +152,7 @@ class Presence:
         ballot = Ballot(votes | own.standing, *self._foreign.since_base(self._hosts.ranks), *fields)
         tally = Tally.of(self._hosts.union(ballot.pack(), BALLOT_BYTES, purpose))
         if (found := self._found) is not None and found.own.exchanges == own.exchanges and Vote.ABSENT in tally.votes:
-            self._publish(absent=found.member, steps=own.steps + found.is_late)
+            self._publish(absent=found.member, is_ahead=own.is_ahead or found.is_late)
         return tally
 
     @contextlib.contextmanager
@@ -200,9 +201,8 @@ class Presence:
 
     def is_behind_the_callers(self) -> bool:
         """Whether the ranks at the store barrier have gone on since, and so are at a later call than this one."""
-        return any(
-            each.activity is Activity.CALLING and each.steps > self.steps for each in map(self._ask, self._others)
-        )
+        callers = (each for each in map(self._ask, self._others) if each.activity is Activity.CALLING)
+        return any(each.is_ahead or each.steps > self.steps for each in callers)
 
     def has_gone_on(self, member: int) -> bool:
         """Whether it will not come to the call that this rank is making."""
