@@ -69,7 +69,9 @@ class FlatState:
         tensors, entry = self.state.get(self._masters.flats[part.flat], {}), self._entries.get(part.layout.index, {})
 
         def view(key: str) -> torch.Tensor:
-            return part.of(tensors[key]).view(shape) if part.numel else tensors[key].new_ones(shape)
+            if not part.numel:
+                return tensors[key].new_ones(shape)
+            return part.of(tensors[key]) if len(shape) == 1 else part.of(tensors[key]).view(shape)
 
         return {key: view(key) if value is IN_FLAT else value for key, value in entry.items()}
 

@@ -31,7 +31,8 @@ class Part(NamedTuple):
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of these elements in the flat tensor, or in an optimizer state of its shape."""
-        return tensor.detach().view(-1)[self.offset : self.offset + self.numel]
+        flat = tensor.detach() if tensor.requires_grad else tensor
+        return (flat if flat.ndim == 1 else flat.view(-1)).narrow(0, self.offset, self.numel)
 
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         """These elements of a tensor that has the parameter's shape."""
@@ -79,6 +80,10 @@ class Masters:
         """The tensor in which the model has these elements, and where they begin. None if that is on disk."""
         return part.layout.param.data, part.layout.start
 
+    def weights_of(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
+        """As `weight_of`, for many that are in memory and in no buffer."""
+        return [param.data for param in params]
+
     def editing_weight(self, part: Part) -> contextlib.AbstractContextManager[torch.Tensor]:
         """Yields that tensor, wherever it is kept."""
         return contextlib.nullcontext(part.layout.param.data)
@@ -96,12 +101,27 @@ class Masters:
         return torch.where(master.to(weights.dtype) == weights, master, weights.to(master.dtype))
 
     @torch.no_grad()
-    def take_over(self, parts: Iterable[Part]) -> None:
-        """Copies what the program has written, as the next update would."""
+    def take_over(self, parts: Iterable[Part], earlier: dict[Part, torch.Tensor] | None = None) -> None:
+        """Copies what the program has written, as the next update would. `earlier` gets the old values."""
         for flat, members in itertools.groupby(sorted(parts, key=lambda part: part.flat), lambda part: part.flat):
             with self.in_memory(flat):
                 for part in members:
-                    part.of(self.flats[flat]).copy_(self.merged(part))
+                    master, merged = part.of(self.flats[flat]), self.merged(part)
+                    if earlier is not None and flat not in self.on_disk and not torch.equal(master, merged):
+                        earlier[part] = master.to("cpu", copy=True)
+                    master.copy_(merged)
+
+    @contextlib.contextmanager
+    def taken_over(self, for_good: bool) -> Iterator[None]:
+        """Around a save or a load. The program may yet take its writes back, as after saving averaged weights."""
+        earlier: dict[Part, torch.Tensor] = {}
+        self.are_loaded = False
+        self.take_over(self.parts.values(), None if for_good else earlier)
+        try:
+            yield
+        finally:
+            for part, values in () if self.are_loaded else earlier.items():
+                part.of(self.flats[part.flat]).copy_(values)
 
     def _add_parts(self, parts: Iterable[Part]) -> None:
         for part in parts:

@@ -31,7 +31,9 @@ class Gradients(NamedTuple):
 
     def of(self, part: Part) -> torch.Tensor:
         store = self.stores[self.layouts[part.layout.index]]
-        return part.within(store) if part.layout.replicated else store[: part.numel]
+        if part.layout.replicated:
+            return part.within(store)
+        return store if len(store) == part.numel else store[: part.numel]
 
 
 class KernelStep:
@@ -61,7 +63,7 @@ class KernelStep:
         def work(batch: Batch, masters: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
             if (layouts := self._layouts.get(id(batch))) is None:
                 layouts = self._layouts[id(batch)] = [grads.layouts[index] for index in batch.indices.tolist()]
-            stores = [grads.stores.get(layout, layout.param) for layout in layouts]  # those without are skipped
+            stores = list(map(grads.stores.get, layouts, batch.params))  # one without a store is skipped
             first, second = map(list, zip(*map(state.moments, batch.flats), strict=True))
             lists = [master.data for master in masters], first, second, stores, weights
             kernels = self._comm.kernels_for(masters[0].device)
@@ -84,10 +86,11 @@ class OwnStep:
         state: FlatState,
         sweep: Sweep,
         masters: Masters,
+        comm: CommContext,
         in_one_call: bool,
     ) -> None:
         self._tree, self._substitutes, self._state, self._sweep = tree, substitutes, state, sweep
-        self._masters, self._batches = masters, list[Batch]()
+        self._masters, self._comm, self._batches = masters, comm, list[Batch]()
         self._limit = None if in_one_call else sweep.batch_size
         if identify(tree.root) == ("deepspeed", "FusedAdam"):  # it takes one tensor's step count for all
             self._limit = 0
@@ -117,17 +120,17 @@ class OwnStep:
 
     def _call(self, parts: list[Part], grads: Gradients | None, call: Callable[[Any], None]) -> None:
         table, lent = self._substitutes.state_of(), {}
-        for part in parts:
-            substitute, master = self._substitutes.of[part.layout.param], self._masters.flats[part.flat].data
+        masters = {flat: self._masters.flats[flat].data for flat in {part.flat for part in parts}}
+        nothing = masters[parts[0].flat].new_empty(0)
+        for part, grad in zip(parts, self._scaled(parts, grads, nothing), strict=True):
+            substitute, master = self._substitutes.of[part.layout.param], masters[part.flat]
             if not part.numel:
                 substitute.data = master.new_ones(1)
             else:
                 substitute.data = master if part.numel == master.numel() else part.of(master)
-            if grads is not None:
-                own = grads.of(part) if part.numel else master.new_ones(1)
-                substitute.grad = _scaled(own, master.dtype, grads.factor).view(substitute.shape)
-                if isinstance(self._tree.root, torch.optim.SparseAdam):
-                    substitute.grad = substitute.grad.to_sparse(1)
+            if grad is not None:
+                grad = grad if substitute.ndim == 1 else grad.view(substitute.shape)
+                substitute.grad = grad.to_sparse(1) if isinstance(self._tree.root, torch.optim.SparseAdam) else grad
             lent[substitute] = self._state.lend(part, substitute.shape)
             table[substitute] = dict(lent[substitute]) or _first_state(self._tree.root, substitute)
         try:
@@ -135,7 +138,16 @@ class OwnStep:
         finally:
             for part, (substitute, before) in zip(parts, lent.items(), strict=True):
                 self._state.take_back(part, substitute.shape, before, table.pop(substitute, {}))
-                substitute.grad, substitute.data = None, substitute.new_empty(0)
+                substitute.grad, substitute.data = None, nothing
+
+    def _scaled(self, parts: list[Part], grads: Gradients | None, like: torch.Tensor) -> list[Any]:
+        """Copies of the gradients, which the optimizer may change or keep."""
+        if grads is None:
+            return [None] * len(parts)
+        own = [grads.of(part) if part.numel else like.new_ones(1) for part in parts]
+        copies = list(like.new_empty(sum(sizes := list(map(len, own)))).split(sizes))
+        self._comm.kernels_for(like.device).transfer(own, copies, grads.factor, False, None)
+        return copies
 
     def _call_uncut(self, parts: list[Part], grads: Gradients | None, call: Callable[[Any], None]) -> None:
         """Steps a whole flat tensor, as DeepSpeed does."""
@@ -151,11 +163,6 @@ class OwnStep:
         finally:
             del table[substitute]
             substitute.grad, substitute.data = None, substitute.new_empty(0)
-
-
-def _scaled(grad: torch.Tensor, dtype: torch.dtype, factor: float) -> torch.Tensor:
-    """Always a copy, which the optimizer may change or keep."""
-    return grad.to(dtype, copy=True) if factor == 1 else grad.to(dtype, copy=True).mul_(factor)
 
 
 def _first_state(optimizer: Any, param: torch.Tensor) -> dict[str, Any]:

@@ -216,7 +216,7 @@ class ShardedOptimizer:
         state = FlatState(masters, adam is not None, adam is not None and adam.counts_in_tensors, self._quantizes)
         self.access.states = self.flat_state = state
         self._stepper: KernelStep | OwnStep = (
-            OwnStep(self.tree, self.substitutes, state, self.sweep, masters, in_one_call)
+            OwnStep(self.tree, self.substitutes, state, self.sweep, masters, self._comm, in_one_call)
             if adam is None
             else KernelStep(self.optimizer, adam, state, self.sweep, self._comm)
         )

@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     group: int  # of the optimizer, if the batches keep to one
     flats: list[int]
     rows: list[Row]
+    params: list[torch.Tensor]  # of each row
     indices: torch.Tensor  # of each row's layout
     table: torch.Tensor
     reached: int | None  # the flat tensor is through up to here; None is its end
@@ -178,7 +179,8 @@ class Sweep:
             gradient = number, part.layout.start * part.layout.replicated + start
             pieces.append(Piece(numel, flats[part.flat], part.offset + start, *gradient, *weight))
         indices = torch.tensor([row.part.layout.index for row in rows], dtype=torch.int64, device="cpu")
-        return Batch(kind[0] if rows else 0, list(flats), rows, indices, table_of(pieces), reached, is_staged)
+        params = [row.part.layout.param for row in rows]
+        return Batch(kind[0] if rows else 0, list(flats), rows, params, indices, table_of(pieces), reached, is_staged)
 
     @contextlib.contextmanager
     def _weights(self, batch: Batch, staging: "_Staging", writes: bool) -> Iterator[list[torch.Tensor]]:
@@ -196,7 +198,7 @@ class Sweep:
             with staging.staged(batch, masters.flats[part.flat].device, writes) as staged:
                 yield [staged]
         else:
-            yield [masters.weight_of(row.part)[0] for row in batch.rows]  # type: ignore[misc]
+            yield masters.weights_of(batch.params)
 
     def _views(self, batch: Batch) -> list[torch.Tensor]:
         places = ((self._masters.weight_of(part), start, numel) for part, start, numel in batch.rows)

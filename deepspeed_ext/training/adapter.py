@@ -76,6 +76,9 @@ class EngineAdapter:
     def pins_offloaded_state(self) -> bool:
         return bool(self.engine.zero_offload_optimizer().pin_memory)
 
+    def saves_in_the_background(self) -> bool:
+        return self.engine.checkpoint_engine is not None and bool(self.engine.checkpoint_engine.is_decoupled())
+
     def refresh_names(self) -> None:
         self.param_names.update({param: name for name, param in self.module.named_parameters()})
 

@@ -112,9 +112,9 @@ class ModelChanges:
         """Around a save or a load. DeepSpeed takes `requires_grad` to say which parameters its optimizer has."""
         masters = self._stage.masters
         self.follow_optimizer()
-        masters.take_over(masters.parts.values())
         wanted = self._trainable | {part.layout.param: False for part in masters.late_parts()}
-        with self._stage.in_checkpoint(), contextlib.ExitStack() as undo:
+        is_read_later = self._adapter.saves_in_the_background()
+        with masters.taken_over(is_read_later), self._stage.in_checkpoint(), contextlib.ExitStack() as undo:
             for param in [param for param, trains in wanted.items() if param.requires_grad != trains]:
                 undo.callback(param.requires_grad_, param.requires_grad)
                 param.requires_grad_(not param.requires_grad)

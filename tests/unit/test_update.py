@@ -130,6 +130,35 @@ def test_the_later_of_a_write_and_safe_set_counts_at_once(setup):
     twin.train(1, start=1).assert_weights(train(engine, 1, start=1))
 
 
+@pytest.mark.parametrize("setup", [Setup(2, "bf16"), Setup(3, "bf16"), slow(Setup(0, "bf16"))], ids=str)
+@pytest.mark.ranks(2)
+def test_saving_swapped_in_weights_costs_the_masters_no_digits(setup, shared_path):
+    engine, untouched = (train(setup.engine(Net, adamw), 2) for _ in range(2))
+    param = engine.module.blocks[0].up.weight
+    backup, param.data = param.data.clone(), torch.full_like(param, 0.25)
+    engine.save_checkpoint(shared_path)
+    param.data = backup
+    assert_identical(*(master_weights(train(each, 1, start=2)) for each in (engine, untouched)))
+    untouched.load_checkpoint(shared_path)
+    assert master_weights(untouched)["blocks.0.up.weight"].eq(0.25).all()
+
+
+@pytest.mark.parametrize("stage", [0, 2, slow(3)])
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore")
+def test_the_loss_scale_of_autocast_resumes(stage, shared_path):
+    def start():
+        return Setup(stage).engine(torch_autocast={"enabled": True, "dtype": "float16"})
+
+    engine, resumed = start(), start()
+    for _ in range(2):
+        engine.backward(engine(batch(0)) * math.inf)
+        engine.step()
+    engine.save_checkpoint(shared_path), resumed.load_checkpoint(shared_path)
+    one = torch.ones((), device=DEVICE, requires_grad=True)
+    assert resumed.scale(one * 1).item() == engine.scale(one * 1).item() == 2**14
+
+
 @pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
 def test_the_programs_clipping_is_seen_by_reads_and_by_the_update(setup):
     engine, twin, norms = setup.engine(), setup.twin(), []

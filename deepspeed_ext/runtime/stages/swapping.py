@@ -52,6 +52,9 @@ class SwappedMasters(Masters):
             return super().weight_of(part)
         return None if disk.is_on_disk(param) else param.ds_tensor, 0
 
+    def weights_of(self, params: list[Any]) -> list[torch.Tensor]:
+        return [param.ds_tensor for param in params]
+
     def editing_weight(self, part: Part) -> contextlib.AbstractContextManager[torch.Tensor]:
         return disk.editing(part.layout.param)
 
