@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._torch import note_step, without_subclass_functions
+from .._torch import note_step
 from ..comm.context import CommContext
 from ..comm.ops import Kind, Op
 from ..patching import Patches
@@ -123,8 +123,7 @@ class ShardedOptimizer:
         """The optimizer's parameters that want to be trained and have no master weights."""
         if self._read_members() != self._members:
             self.look()
-        with without_subclass_functions():
-            return [param for param in self.without_masters if param.requires_grad]
+        return [param for param in self.without_masters if param.requires_grad]
 
     def look(self) -> None:
         """Catches up with the optimizer's groups, and with the parameters that have master weights."""

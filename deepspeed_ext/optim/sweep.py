@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import copy_each, without_subclass_functions
+from .._torch import copy_each
 from ..comm.context import CommContext
 from ..comm.group import Run, Wait
 from ..ops import adam
@@ -66,11 +66,10 @@ class Sweep:
         tensor at most so many elements.
         """
         masters, batches = self._masters, []
-        with without_subclass_functions():
-            for (_, device), flats in itertools.groupby(range(len(masters.flats)), self._kind_of):
-                parts = [part for flat in flats for part in masters.parts_in(flat)]
-                if parts:
-                    batches += self._plan_alike(parts, groups, limits, device)
+        for (_, device), flats in itertools.groupby(range(len(masters.flats)), self._kind_of):
+            parts = [part for flat in flats for part in masters.parts_in(flat)]
+            if parts:
+                batches += self._plan_alike(parts, groups, limits, device)
         return batches
 
     def run(self, batches: Sequence[Batch], work: Work, writes: bool = True) -> None:

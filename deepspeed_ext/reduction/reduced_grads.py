@@ -17,6 +17,7 @@ class Stores:
     """A *store* is a whole gradient if that is replicated; else this rank's part, padded where chunks are equal."""
 
     is_short_lived = False
+    keeps_strides = True  # a whole store has its parameter's, or else is contiguous
 
     def __init__(self) -> None:
         self.stores: dict[ShardLayout, torch.Tensor] = {}
@@ -118,11 +119,14 @@ class ReducedGrads:
     def provide(self, layouts: Sequence[ShardLayout], spent: Sequence[torch.Tensor | None] = ()) -> None:
         """See that all have stores. A replicated gradient's `spent` local sum can serve."""
         self._storage.allocate()
+        keeps_strides = self._storage.keeps_strides
         for layout, local in itertools.zip_longest(layouts, spent) if layouts and layouts[0].replicated else ():
             if layout in self._stores:
                 continue
-            if local is None or local.dtype != layout.accum_dtype or not is_sole_owner(local):
-                local = torch.empty_like(layout.param, dtype=layout.accum_dtype)
+            is_fit = local is not None and (keeps_strides or local.is_contiguous())
+            if local is None or not is_fit or local.dtype != layout.accum_dtype or not is_sole_owner(local):
+                form = torch.preserve_format if keeps_strides else torch.contiguous_format
+                local = torch.empty_like(layout.param, dtype=layout.accum_dtype, memory_format=form)
             self._stores[layout] = local
 
     def fill_missing(self, layouts: Iterable[ShardLayout]) -> None:

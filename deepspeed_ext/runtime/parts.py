@@ -15,6 +15,7 @@ from ..gradients.access import Gradients
 from ..gradients.lazy_grads import LazyGradView
 from ..gradients.param_index import ParamIndex
 from ..gradients.receiver import Receiver
+from ..gradients.storage import InGrad
 from ..gradients.window import Window
 from ..log import announce, size
 from ..monitor.recorder import Recorder, Sources
@@ -118,13 +119,11 @@ def build_training(
         accumulation.after_discard = fetcher.forget
         updater.around_update = fetcher.updating
     leave_out_of_copies(adapter.module, patches)
-    if settings.gather_on_use and adapter.zero_stage and trains:
+    if settings.gather_on_use and stage.in_grad is not InGrad.ALL and trains:
         window.view = LazyGradView(window, grads)
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
         adopt(stage, Links(window, updater, zero_grad, changes.add_layouts), patches)
-    if adapter.never_scales_the_loss():
-        updater.with_unscaled_gradients = functools.partial(grads.gathered, writeback=True)
     if trains:
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import version_of, without_subclass_functions
+from .._torch import version_of
 from ..comm.ops import Vote
 from ..errors import RankMismatchError, UnsupportedError
 from ..gradients.param_index import ParamIndex
@@ -75,9 +75,8 @@ class ModelChanges:
             self.add_layouts(self._stage.make_layouts())
 
     def add_layouts(self, layouts: list[ShardLayout]) -> None:
-        with without_subclass_functions():
-            for layout in () if self._window.is_open or not self._stage.masters.parts else layouts:
-                layout.param.grad = None  # of earlier windows, in which nobody cleared it
+        for layout in () if self._window.is_open or not self._stage.masters.parts else layouts:
+            layout.param.grad = None  # of earlier windows, in which nobody cleared it
         self._window.add(layouts)
         self._param_index.refresh()
         self._note_masters()
@@ -122,7 +121,7 @@ class ModelChanges:
 
     def _note_masters(self) -> None:
         masters, known = self._stage.masters, len(self._whole)
-        self._whole = [param for param in masters.parts if not has_partition(param)]
+        self._whole = [param for param in masters.parts if getattr(param, "ds_persist", True)]
         self._versions = self._versions + list(map(version_of, self._whole[known:]))
         self._dtypes = self._dtypes + [param.dtype for param in self._whole[known:]]
         self._kept_whole = [layout for layout in self._window.layouts if not has_partition(layout.param)]

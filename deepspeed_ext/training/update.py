@@ -57,7 +57,6 @@ class Updater:
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
         self.around_update: Block = contextlib.nullcontext
-        self.with_unscaled_gradients: Block = contextlib.nullcontext  # in `.grad`, where those have the loss scale
         self._before_clipping: GradNormResult | None = None  # valid while the stores count as clipped
         self._has_run_hooks = self._was_applied = False
         self._begun = 0  # the update that the recorder has been told of
@@ -205,14 +204,14 @@ class Updater:
             factor = 1.0
             if self._stage.in_grad is InGrad.ALL:
                 reduced.hand_out()
-            with self._in_hooks(), self.with_unscaled_gradients():
-                for layout in window.layouts if self._stage.in_grad is InGrad.ALL else ():
-                    layout.param.grad = layout.param.grad if reduced.is_used(layout) else None
+            with self._in_hooks():
                 run_hooks(hooks[0])
             self._sync_with_changes(Kind.UPDATE)
             if not window.is_open:
                 return
         used = reduced.used & ~sum(1 << index for index in window.view.withheld())
+        if self._stage.sharded is None:  # the optimizer takes the stores themselves from `.grad`
+            window.view.retire()
         with window.phases.block(Phase.UPDATING):
             self._stage.step(Gradients(window.layouts, reduced.unclipped(), used, reduced.factor * factor / scale))
         self._was_applied = True

@@ -162,7 +162,7 @@ def test_a_write_reaches_a_checkpoint(stage, shared_path):
     assert master_weights(resumed)["gain"] == weights(resumed)["gain"] == 0.25
 
 
-@pytest.mark.parametrize("stage", [2])
+@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.ranks(2)
 def test_a_write_on_one_rank_is_named_on_all(stage):
     engine = train(Setup(stage).engine(), 1)

@@ -174,6 +174,23 @@ def test_the_programs_clipping_is_seen_by_reads_and_by_the_update(setup):
     twin.assert_weights(engine)
 
 
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.ranks(2)
+def test_stage_0_hides_the_loss_scale_from_torchs_clipping(is_autocast):
+    setup = Setup(0, "fp32" if is_autocast else "fp16")
+    engine = setup.engine(**{"torch_autocast": {"enabled": True, "dtype": "float16"}} if is_autocast else {})
+    twin = Setup(0, "fp16", clip=0.02).twin()
+    twin.start = {name: weight.clone() for name, weight in master_weights(engine).items()}
+    for name, param in twin.params.items():
+        param.data.copy_(twin.start[name])
+    engine.backward(engine(batch(0)) / 16), twin.backward(0, divisor=16)
+    norm = nn.utils.clip_grad_norm_(engine.module.parameters(), 0.02).item()
+    engine.step(), twin.step()
+    assert norm == pytest.approx(twin.norm, rel=1e-2) and norm > 0.02
+    updates = ({name: end[name] - twin.start[name] for name in end} for end in (master_weights(engine), twin.params))
+    assert_close(*updates, "fp16", slack=3)
+
+
 @pytest.mark.parametrize("limit", [None, 0.5])
 @pytest.mark.ranks(2)
 def test_only_a_limit_in_the_config_clips_again(limit):

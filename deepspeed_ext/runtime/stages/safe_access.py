@@ -101,6 +101,9 @@ class SafeAccess:
         return self._stage.stores[layout]
 
     def _own_masters(self, part: Part) -> torch.Tensor:
+        if getattr(param := part.layout.param, "ds_persist", False):
+            fetcher = self._stage.optimizer.parameter_offload.fetcher
+            fetcher.persistent.keep_writes([fetcher.gatherer.of[param]])
         with self._masters.in_memory(part.flat, write=False):
             return self._masters.merged(part)
 

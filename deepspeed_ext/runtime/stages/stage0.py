@@ -1,4 +1,4 @@
-"""Stage 0: every rank has whole gradients, in `.grad`."""
+"""Stage 0: every rank has whole gradients."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,10 +26,13 @@ from .base import ExtendedOptimizer, WrappedStage
 class _Replicated(Stage):
     """Each of the model's parameters has a layout, and so has any other that the optimizer holds."""
 
-    in_grad = InGrad.ALL
-
     def __init__(self, adapter: EngineAdapter, settings: Settings) -> None:
         super().__init__(adapter, settings)
+        has_scale = adapter.engine.fp16_enabled() or (
+            adapter.engine.torch_autocast_z0_gradscaler and not adapter.is_wrapped
+        )
+        self.keeps_strides = not (has_scale and settings.gather_on_use)  # else `.grad` is lazy, to hide the scale
+        self.in_grad = InGrad.ALL if self.keeps_strides else InGrad.NOTHING
         group = adapter.data_parallel_group()
         for param in self._optimized():  # DeepSpeed has sent only the model's
             if param not in adapter.param_names and param.device == adapter.device and group.size > 1:
@@ -53,7 +56,7 @@ class _Replicated(Stage):
             for param in params
             if param.is_floating_point() and param.numel()
         ]
-        for layout in (layout for layout in layouts if layout.accum_dtype != layout.param.dtype):
+        for layout in (layout for layout in layouts if layout.accum_dtype != layout.param.dtype and self.keeps_strides):
             layout.param.grad_dtype = None  # so that `.grad` can be the sum
         return layouts
 
@@ -92,6 +95,8 @@ class Stage0(_Replicated):
 
     @torch.no_grad()
     def step(self, grads: Gradients) -> None:
+        for layout in grads.layouts if self.in_grad is not InGrad.ALL else ():
+            layout.param.grad = grads.stores[layout] if grads.used >> layout.index & 1 else None
         held = [param for layout in grads.layouts if (param := layout.param).grad is not None]
         if grads.factor != 1 and held:
             multiply_each([param.grad for param in held], grads.factor)  # type: ignore[misc]
