@@ -27,7 +27,7 @@ class Elements(NamedTuple):
     """A value with a number for each element, as stretches of this rank's part and where each begins."""
 
     dtype: torch.dtype
-    pieces: list[tuple[int, torch.Tensor]]
+    pieces: list[Any]
 
 
 class FlatState:
@@ -53,8 +53,11 @@ class FlatState:
 
     def begin(self, used: int) -> None:
         """Gives those that the kernel is about to step their entries."""
-        for index in set_bits(used & ~self._started):
-            self._entries.setdefault(index, {}).update(step=_COUNTED, **dict.fromkeys(MOMENTS, IN_FLAT))
+        new = set(set_bits(used & ~self._started))
+        for part in (part for part in self._masters.parts.values() if part.layout.index in new) if new else ():
+            self._entries.setdefault(part.layout.index, {}).update(step=_COUNTED, **dict.fromkeys(MOMENTS, IN_FLAT))
+            if part.flat not in self._masters.on_disk:  # no batch comes to one in which this rank has only padding
+                self.moments(part.flat)
         self._started |= used
 
     def moments(self, flat: int) -> list[torch.Tensor]:

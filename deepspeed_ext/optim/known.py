@@ -82,7 +82,7 @@ class Adam:
             flags = group["decoupled_weight_decay"], group["maximize"], True
         else:
             flags = self._optimizer.adam_w_mode, False, group["bias_correction"]
-        return AdamOptions(*map(float, numbers), *map(bool, flags))  # type: ignore[arg-type, call-arg]
+        return AdamOptions(*map(float, numbers), *map(bool, flags))  # type: ignore[arg-type]
 
     def note_step(self) -> None:
         """Apex's counts in its groups, where a checkpoint must have the count."""
@@ -93,7 +93,7 @@ class Adam:
 def _overrides_a_method(kind: type) -> bool:
     """torch gives a class a `step` of its own that only runs the hooks around the inherited one."""
     methods = {name: value for name, value in vars(kind).items() if callable(value) and name != "__init__"}
-    inherited = getattr(super(kind, kind), "step", None)  # type: ignore[arg-type]
+    inherited = getattr(super(kind, kind), "step", None)
     if "step" in methods and inherited and inspect.unwrap(methods["step"]) is inspect.unwrap(inherited):
         del methods["step"]
     return bool(methods) and kind is not torch.optim.Optimizer

@@ -48,7 +48,9 @@ class ShardedOptimizer:
         self._shape_of = shape_of
         self.tree, self.optimizer, self.masters, self._comm = tree, tree.root, masters, comm
         self.sweep = Sweep(masters, comm)
-        self.own_methods = {name: getattr(tree.root, name, None) for name in ("step", "load_state_dict", *_MODES)}
+        self.own_methods: dict[str, Any] = {
+            name: getattr(tree.root, name, None) for name in ("step", "load_state_dict", *_MODES)
+        }
         self._adam, self._quantizes = known.Adam.of(tree.root), known.quantizes(tree.root)
         self._tables = {path: member.state for path, member in tree.members.items() if "state" in vars(member)}
         self.access = StateAccess(masters, comm, list(self._tables), self.group_of)

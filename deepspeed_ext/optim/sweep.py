@@ -65,7 +65,7 @@ class Sweep:
         With `limits` they are for an optimizer's own step: they have whole parts, also empty ones, and for each flat
         tensor at most so many elements.
         """
-        masters, batches = self._masters, []
+        masters, batches = self._masters, list[Batch]()
         for (_, device), flats in itertools.groupby(range(len(masters.flats)), self._kind_of):
             parts = [part for flat in flats for part in masters.parts_in(flat)]
             if parts:
@@ -242,7 +242,7 @@ class _Staging:
             for view, values in zip(views, staged.split(sizes), strict=True) if writes else ():
                 view.copy_(values)
             return
-        staged, arrival = self._downloads.pop(id(batch), None) or self._download(views)
+        staged, arrival = self._downloads.pop(id(batch)) if id(batch) in self._downloads else self._download(views)
         if (later := self._next.get(id(batch))) is not None:
             self._downloads[id(later)] = self._download(self._views(later))
         arrival.synchronize()

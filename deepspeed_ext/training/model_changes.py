@@ -78,6 +78,8 @@ class ModelChanges:
         for layout in () if self._window.is_open or not self._stage.masters.parts else layouts:
             layout.param.grad = None  # of earlier windows, in which nobody cleared it
         self._window.add(layouts)
+        for layout in (layout for layout in layouts if layout.param.grad is not None):
+            self._window.view.note_stray_gradient(layout)  # this rank's own, from the window's passes so far
         self._param_index.refresh()
         self._note_masters()
 

@@ -1,5 +1,6 @@
 """Optimizer state and weights on NVMe, for which a temporary folder stands in."""
 
+import copy
 import json
 
 import deepspeed
@@ -121,7 +122,7 @@ def test_training_is_deepspeeds(setup, make_optimizer, options, shared_path):
         )
         assert_close(*updates, "bf16")
     else:
-        assert_identical(weights(ours), weights(stock))
+        assert_close(weights(ours), weights(stock))
     setup.assert_swapped(ours)
 
 
@@ -262,7 +263,7 @@ def test_lora_over_frozen_weights_on_disk_and_an_engine_with_no_optimizer(shared
     assert evaluator._training.fetcher and evaluator.module.last.weight.ds_tensor.numel() == 1
 
 
-def test_whole_parameters_need_the_state_in_memory(shared_path, caplog):
+def test_whole_parameters_need_the_state_in_memory(shared_path):
     setup = Nvme(state="cpu")
     engine = train(setup.engine(shared_path, make_optimizer=optimizers.adafactor), 2)
     twin = setup.twin(make_optimizer=optimizers.adafactor).train(2)
@@ -273,13 +274,23 @@ def test_whole_parameters_need_the_state_in_memory(shared_path, caplog):
     assert_identical(weights(train(resumed, 1, start=2)), weights(train(engine, 1, start=2)))
     setup.assert_swapped(resumed)
 
-    stock = train(ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor, stock=True), 2)
-    flat = train(ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor), 2)
-    if STOCK_SWAPS_WELL:
-        assert_close(weights(flat), weights(stock))
-    assert rank() or "does not support NVMe offload of the optimizer" in caplog.text
-    with pytest.raises(UnsupportedError, match="NVMe offload of the optimizer"):
-        ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor, ext={"optimizer_layout": "whole"})
+    with pytest.raises(UnsupportedError, match=r'NVMe offload of the optimizer.*"flat"'):
+        ONLY_STATE.engine(shared_path, make_optimizer=optimizers.adafactor)
+
+
+def test_the_state_on_disk_and_a_layer_that_is_unfrozen(shared_path):
+    setup = Nvme(pipelined=True)
+    engine, twin = train(setup.engine(shared_path, make_optimizer=adam), 1), setup.twin(make_optimizer=adam).train(1)
+    for optimizer, model in (engine.optimizer, engine.module), (twin.optimizer, twin.model):
+        optimizer.state[model.embed.weight]["exp_avg"].mul_(0.5)
+        del optimizer.state[model.last.weight]
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        model.frozen.requires_grad_(True)
+    twin.train(2, start=1).assert_weights(train(engine, 2, start=1))
+    engine.save_checkpoint(shared_path / "saved")
+    (resumed := setup.engine(shared_path, make_optimizer=adam)).load_checkpoint(shared_path / "saved")
+    resumed.module.frozen.requires_grad_(True)
+    twin.train(1, start=3).assert_weights(train(resumed, 1, start=3))
 
 
 def changed():

@@ -143,6 +143,18 @@ def test_a_checkpoint_keeps_each_parameters_own_entries(saving, loading, make, s
     assert_alike(resumed, twin)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_only_padding_of_a_group_saves_what_deepspeed_loads(stage, shared_path):
+    def make(params):
+        params = [param for param in params if param.requires_grad]
+        return torch.optim.AdamW([{"params": params[:1]}, {"params": params[1:]}], eps=0.03, weight_decay=0)
+
+    engine, stock = train(Setup(stage).engine(Net, make), 2), Setup(stage).engine(other_start, make, stock=True)
+    engine.save_checkpoint(shared_path), stock.load_checkpoint(shared_path)
+    assert_close(*(master_weights(train(each, 2, start=2)) for each in (engine, stock)))
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])

@@ -131,7 +131,8 @@ def _in_powers_of_two(sizes: Sequence[int], itemsize: int, make: Any) -> list[to
         size = sizes[number]
         if (at := next((n for n, rest in enumerate(blocks) if len(rest) >= size), None)) is None:
             usual = min(1 << max(left, 1).bit_length() - 1, _LARGEST_PINNED_BLOCK // itemsize)
-            at, _ = len(blocks), blocks.append(make(max(usual, 1 << max(size - 1, 0).bit_length())))
+            at = len(blocks)
+            blocks.append(make(max(usual, 1 << max(size - 1, 0).bit_length())))
         tensors[number], blocks[at], left = blocks[at][:size], blocks[at][size:], left - size
     return [tensors[number] for number in range(len(sizes))]
 

@@ -15,6 +15,12 @@ from ...zero3.params import has_partition, is_partitioned
 from .base import WrappedStage
 
 
+class _NoSuchState(ArgumentError, KeyError):
+    """DeepSpeed raises a `KeyError` at stage 3, and a `ValueError` below."""
+
+    __str__ = ArgumentError.__str__
+
+
 class SafeAccess:
     """It has no state of its own. Each call takes a parameter that has master weights."""
 
@@ -23,7 +29,7 @@ class SafeAccess:
 
     def link(self, params: Iterable[torch.Tensor]) -> None:
         """Stage 3 asks its optimizer instead."""
-        methods = {"get_full_hp_param": self.get, "get_full_hp_grad": self.get_grad}
+        methods: dict[str, Any] = {"get_full_hp_param": self.get, "get_full_hp_grad": self.get_grad}
         methods |= {"set_full_hp_param": self.set, "set_full_hp_grad": self.set_grad}
         for param in (param for param in params if not hasattr(param, "ds_id")):
             if not hasattr(param, "_hp_mapping"):
@@ -125,7 +131,7 @@ class SafeAccess:
             member.state.get(part.layout.param, {}).get(key) for member in self._stage.sharded.tree.members.values()
         )
         if (state := next((value for value in found if isinstance(value, torch.Tensor)), None)) is None:
-            raise ArgumentError(
+            raise _NoSuchState(
                 f"The optimizer's state of {part.layout.name} has no tensor named {key!r}. Most have none before the "
                 "parameter's first step."
             )

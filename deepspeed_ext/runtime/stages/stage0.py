@@ -70,7 +70,7 @@ class Stage0(_Replicated):
     def __init__(self, adapter: EngineAdapter, settings: Settings) -> None:
         super().__init__(adapter, settings)
         self._known: list[tuple[int, torch.dtype]] | None = None
-        self._of_sharers: set[torch.Tensor] = set()  # which other engines with the same optimizer reduce
+        self._of_sharers: set[Any] = set()  # which other engines with the same optimizer reduce
         scaler = adapter.engine.torch_autocast_z0_gradscaler
         self._scale = AutocastScale(scaler) if scaler else None
 

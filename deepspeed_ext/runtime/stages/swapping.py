@@ -33,7 +33,8 @@ class SwappedMasters(Masters):
             self._lent.update({flat: True} if write and flat in self._lent else {})
             yield
             return
-        swapper, master, following = self._swapper, self.flats[flat], self._next[flat] if in_turn else None
+        master: Any = self.flats[flat]
+        swapper, following = self._swapper, self._next[flat] if in_turn else None
         with torch.inference_mode(False):
             swapper.swap_in_optimizer_state(parameter=master, async_parameter=following)
         self._lent[flat] = write
