@@ -1,6 +1,7 @@
 """`initialize`, and the ways for frameworks to reach it."""
 
 import functools
+import importlib.util
 import inspect
 from typing import Any
 
@@ -82,8 +83,12 @@ def patch() -> None:
         _patches.set(deepspeed, "initialize", initialize)
     elif current is not initialize:
         _patches.set(deepspeed, "initialize", around_wrapper(current, initialize))
+    if importlib.util.find_spec("accelerate"):
+        from .integrations.accelerate import patch_accelerate
+
+        patch_accelerate(_patches)
 
 
 def unpatch() -> None:
-    """Undo `patch`. Engines that exist stay as they are."""
+    """Undo `patch`. Engines that exist stay as they are, but accelerate drives them as it does DeepSpeed's."""
     _patches.undo()

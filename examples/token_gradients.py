@@ -2,7 +2,7 @@
 
     deepspeed --num_gpus 2 examples/token_gradients.py [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--precision no]
 
-It ends by comparing both with plain PyTorch.
+It is an ordinary accelerate program, but for `patch()`. It ends by comparing both gradients with plain PyTorch.
 """
 
 import argparse
@@ -18,7 +18,7 @@ V_PROJ = "model.layers.1.self_attn.v_proj.weight"
 
 
 def token_gradient(model, tokens, backward):
-    """Written as for any model; only the `with engine.probe()` around its call is new."""
+    """Written as for any model, though each rank holds only a part of the embedding."""
     embeddings = model.get_input_embeddings()
     one_hot = torch.nn.functional.one_hot(tokens, len(embeddings.weight)).to(embeddings.weight.dtype)
     inputs_embeds = one_hot.requires_grad_() @ embeddings.weight
@@ -53,22 +53,23 @@ def main():
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": options.precision == "bf16"},
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 100},
-        "deepspeed_ext": {"gather_on_use": True},
     }
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
-    model, _ = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
-    tokens, engine = tokens.to(accelerator.device), deepspeed_ext.get_engine(model)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
+    tokens, inner = tokens.to(accelerator.device), accelerator.unwrap_model(model)
 
     model.train()
-    accelerator.backward(model(input_ids=tokens, labels=tokens, use_cache=False).loss)  # a training step
+    accelerator.backward(model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+    optimizer.step()
+    optimizer.zero_grad()
 
     model.eval()
-    with engine.probe(V_PROJ) as probe:
-        for_tokens = token_gradient(model, tokens, accelerator.backward)
-    for_weight = probe.grads.full(V_PROJ)
+    for_tokens = token_gradient(model, tokens, accelerator.backward)
+    for_weight = inner.get_parameter(V_PROJ).grad.clone()
+    optimizer.zero_grad()  # so that no update uses it
 
     for name, param in plain.to(accelerator.device).eval().named_parameters():
-        param.data = engine.module.get_parameter(name).detach().to(dtype, copy=True)
+        param.data = inner.get_parameter(name).detach().clone().to(dtype)
     expected = token_gradient(plain, tokens, torch.Tensor.backward), plain.get_parameter(V_PROJ).grad
     for name, ours, reference in zip(("one_hot", V_PROJ), (for_tokens, for_weight), expected, strict=True):
         difference = (ours.float() - reference.float()).norm() / reference.float().norm()

@@ -16,7 +16,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 import deepspeed_ext
-from deepspeed_ext.integrations.lightning import StepHookCallback
 
 deepspeed_ext.patch()
 
@@ -30,6 +29,10 @@ class LanguageModel(pl.LightningModule):
         loss = self.llama(**batch).loss
         self.log("loss", loss)
         return loss * self.trainer.accumulate_grad_batches  # Lightning divides by this, and DeepSpeed does again
+
+    def on_before_optimizer_step(self, optimizer):
+        norm, name = max((param.grad.norm().item(), name) for name, param in self.named_parameters())
+        self.print(f"update {self.global_step + 1}: the largest norm is {norm:.3g}, of {name}")
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -46,11 +49,6 @@ class DeepSpeedOnCpu(DeepSpeedStrategy):
         deepspeed.init_distributed("gloo")
 
 
-def show_largest(engine):
-    name, norm = max(engine.grads.norms().items(), key=lambda item: item[1])
-    engine.module.print(f"update {engine.global_steps + 1}: the largest norm is {norm:.3g}, of {name}")
-
-
 config = {"zero_optimization": {"stage": 3}, "deepspeed_ext": {"monitor": {"every": 2, "path": None}}}
 with tempfile.TemporaryDirectory() as folder:
     trainer = pl.Trainer(
@@ -60,7 +58,6 @@ with tempfile.TemporaryDirectory() as folder:
         max_steps=4,
         accumulate_grad_batches=2,
         gradient_clip_val=1.0,
-        callbacks=[StepHookCallback(show_largest)],
         logger=pl.loggers.CSVLogger(folder),
         log_every_n_steps=2,
         enable_checkpointing=False,

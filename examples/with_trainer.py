@@ -6,20 +6,18 @@ deepspeed --num_gpus 2 examples/with_trainer.py
 import tempfile
 
 from common import dataset, tiny_llama, use_cpu_if_no_gpu
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import deepspeed_ext
-from deepspeed_ext.integrations.transformers import StepHookCallback
 
 deepspeed_ext.patch()
 
 EMBEDDING, OLD_TOKENS = "model.embed_tokens.weight", 48
 
 
-def freeze_old_tokens(engine):
-    grad = engine.grads.full(EMBEDDING)
-    grad[:OLD_TOKENS] = 0
-    engine.grads.set(EMBEDDING, grad)
+class FreezeOldTokens(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        model.get_parameter(EMBEDDING).grad[:OLD_TOKENS] = 0
 
 
 model = tiny_llama()
@@ -34,8 +32,8 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder, deepspeed=config, use_cpu=use_cpu_if_no_gpu(), max_steps=4, save_strategy="no", report_to="none"
     )
-    trainer = Trainer(model, arguments, train_dataset=dataset(), callbacks=[StepHookCallback(freeze_old_tokens)])
+    trainer = Trainer(model, arguments, train_dataset=dataset(), callbacks=[FreezeOldTokens()])
     trainer.train()
 
-changed = (deepspeed_ext.full_param(model.get_parameter(EMBEDDING)).cpu() != before).any(dim=1).nonzero()
+changed = (model.get_parameter(EMBEDDING).detach().clone().cpu() != before).any(dim=1).nonzero()
 trainer.accelerator.print(f"The embedding changed in rows {changed.min()} to {changed.max()}.")

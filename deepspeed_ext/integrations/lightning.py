@@ -24,10 +24,7 @@ def _callback_classes() -> list[type]:
 
 
 class StepHookCallback(*_callback_classes()):  # type: ignore[misc]
-    """Calls `fn(engine)` once per update, before clipping.
-
-    Under DeepSpeed, Lightning's own `on_before_optimizer_step` comes at every micro-batch.
-    """
+    """Calls `fn(engine)` once per update, before clipping."""
 
     def __init__(self, fn: Callable[[Any], object]) -> None:
         check_callable(fn)

@@ -18,6 +18,7 @@ def connect(engine: Any) -> None:
     recorder = engine._training and engine._training.recorder
     if (trainer := _lightning_trainer(engine.module)) is not None:
         _announce_double_division(trainer)
+        _call_hooks_once_per_update(trainer.precision_plugin, engine)
         if recorder:
             recorder.listeners += [functools.partial(_log_to_lightning, trainer, logger) for logger in trainer.loggers]
     elif recorder and (trainer := _calling_trainer()) is not None:
@@ -47,6 +48,19 @@ def _lightning_trainer(model: Any) -> Any:
             with contextlib.suppress(RuntimeError):  # it has none
                 return model.trainer if isinstance(model.trainer, package.Trainer) and model.trainer.training else None
     return None
+
+
+def _call_hooks_once_per_update(precision: Any, engine: Any) -> None:
+    """Under DeepSpeed alone, Lightning calls `on_before_optimizer_step` and its clipping hook at every micro-batch."""
+    if engine._training is None or not hasattr(type(precision), "_after_closure"):
+        return
+    adapter, stock = engine._adapter, functools.partial(type(precision)._after_closure, precision)
+
+    def after_closure(*args: Any) -> None:
+        if not adapter.is_alive() or adapter.is_boundary():
+            stock(*args)
+
+    engine._patches.set(precision, "_after_closure", after_closure)
 
 
 def _announce_double_division(trainer: Any) -> None:

@@ -12,10 +12,7 @@ from ..runtime.engine import get_engine
 
 
 class StepHookCallback(TrainerCallback):
-    """Calls `fn(engine)` once per update, before clipping.
-
-    Under DeepSpeed, Trainer's own `on_pre_optimizer_step` comes after the update, when the gradients are gone.
-    """
+    """Calls `fn(engine)` once per update, before clipping. Trainer's `on_pre_optimizer_step` comes after that."""
 
     def __init__(self, fn: Callable[[Any], object]) -> None:
         check_callable(fn)

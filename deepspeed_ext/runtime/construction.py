@@ -21,7 +21,7 @@ from . import optimizer_factory
 from .deferred_build import deferring_builds
 from .layout_choice import Choice
 from .stages.base import Links, WrappedStage
-from .stock_path import feature_in_config, is_deepspeeds_muon
+from .stock_path import feature_in_config, is_deepspeeds_muon, substitutes
 
 _ONE_EACH = "Give each engine a new optimizer of its own, over the parameters of its model."
 
@@ -41,6 +41,8 @@ class OptimizerBuilder:
 
     def configure(self, configure: Configure, optimizer: Any, model_parameters: Any) -> None:
         engine, groups = self._engine, list(getattr(optimizer, "param_groups", ()))
+        if optimizer in substitutes and feature_in_config(engine):
+            optimizer = engine.client_optimizer = substitutes.pop(optimizer)(optimizer)
         for entries in () if self._is_wrapped() else self._earlier:  # else they are cut anew, one at a time
             entries.update({key: value.clone() for key, value in entries.items() if torch.is_tensor(value)})
         if callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):

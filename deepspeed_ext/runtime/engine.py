@@ -298,12 +298,6 @@ class Engine(DeepSpeedEngine):
     def clip_fp32_gradients(self, training: Training) -> Any:
         return training.updater.clip_norm(self.gradient_clipping())
 
-    @_on_our_path
-    def get_global_grad_norm(self, training: Training) -> Any:
-        if training.outside_tools is not None:
-            training.outside_tools.note_norm_request()
-        return super().get_global_grad_norm()
-
     # Checkpoints
 
     @_on_our_path

@@ -1,6 +1,8 @@
 """DeepSpeed features that move gradients their own way. With one of them on, the engine is DeepSpeed's."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +11,9 @@ from .._torch import overrides_operators
 from ..compat.releases import features_with_own_path
 from ..training.adapter import EngineAdapter
 from .stages import STAGE_OF_WRAPPER
+
+# What a framework would have made of an optimizer for DeepSpeed, had we not kept the program's own for our path.
+substitutes: "weakref.WeakKeyDictionary[Any, Callable[[Any], Any]]" = weakref.WeakKeyDictionary()
 
 
 def is_deepspeeds_muon(optimizer: object) -> bool:

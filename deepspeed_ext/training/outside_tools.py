@@ -1,7 +1,5 @@
-"""Code that takes gradients from `.grad`, where the engine may not have left them: other optimizers, and clipping."""
+"""Other optimizers, which take gradients from `.grad`, where the engine may not have left them."""
 
-import inspect
-import math
 import weakref
 from typing import Any
 
@@ -13,7 +11,6 @@ from ..errors import UnsupportedError
 from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Contents, Window
-from ..log import WarnOnce
 from ..patching import Patches
 from ..zero3.params import has_partition
 from .adapter import EngineAdapter
@@ -23,9 +20,9 @@ class OutsideTools:
     """Owns the optimizers that have been found right."""
 
     def __init__(self, adapter: EngineAdapter, window: Window, param_index: ParamIndex, patches: Patches) -> None:
-        self._adapter, self._window, self._param_index, self._warn = adapter, window, param_index, WarnOnce()
+        self._adapter, self._window, self._param_index = adapter, window, param_index
         self._trusted: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        this = weakref.ref(self)  # both hooks belong to the whole process
+        this = weakref.ref(self)  # the hook belongs to the whole process
 
         def before_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
             if not torch.compiler.is_compiling() and (tools := this()) is not None:
@@ -47,21 +44,6 @@ class OutsideTools:
                 "parameter group in the engine's optimizer, or an engine of its own."
             )
         self._trusted.add(optimizer)
-
-    def note_norm_request(self) -> None:
-        """accelerate's `clip_grad_norm_` only asks the engine for the last norm."""
-        frame = inspect.currentframe()
-        for _ in range(4):
-            frame = frame and frame.f_back
-            if frame and frame.f_code.co_name == "clip_grad_norm_":
-                limit = frame.f_locals.get("max_norm", math.inf)
-                self._warn_if_unclipped("accelerator.clip_grad_norm_()", limit, "comes after the update")
-
-    def _warn_if_unclipped(self, call: str, limit: float, why: str) -> None:
-        if self._adapter.is_alive() and not self._adapter.clips() and limit < math.inf:
-            self._warn(
-                f'{call} {why} here, so nothing is clipped. Set "gradient_clipping": {limit} in the config.', key="clip"
-            )
 
     def _problem(self, params: dict[str, torch.Tensor]) -> str:
         window, adapter = self._window, self._adapter

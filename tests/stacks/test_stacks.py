@@ -89,11 +89,25 @@ def losses_in(output):
     return [float(text) for text in dict.fromkeys(found)]
 
 
+def norms_in(output):
+    return [float(text) for text in dict.fromkeys(re.findall(r"(?:'grad_norm': '?|grad_norm=)([\d.]+)", output))]
+
+
+@pytest.mark.timeout(900)
+def test_the_loop_on_the_oldest_accelerate():
+    python = ROOT / "out" / "stacks" / "llamafactory" / "bin" / "python"
+    assert "1.11.0" in run([python, "-c", "import accelerate; print(accelerate.__version__)"])
+    tests = ["--module", "pytest", "-q", "-p", "pytest_timeout", "-m", "not slow", "tests/unit/test_accelerate.py"]
+    tests += ["-k", "not trainers_callback"]  # this stack's Trainer divides the loss by another count of tokens
+    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # one of a package beneath is not in the stack's release
+    assert " passed" in run([python, "scripts/launch", "2", *tests], PYTHONPATH=str(ROOT), **environment)
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("stack", [llamafactory, swift, axolotl, openrlhf])
 def test_the_losses_are_deepspeeds(stack, folder):
     programs, outputs = ROOT / "out" / "stacks" / stack.__name__ / "bin", []
-    paths = [Path(__file__).with_name("shims"), *[ROOT / "out" / "deepspeed-0.19.6"] * (stack is openrlhf)]
+    paths = [Path(__file__).with_name("shims"), ROOT, *[ROOT / "out" / "deepspeed-0.19.6"] * (stack is openrlhf)]
     for prefix in ([], ["deepspeed-ext", "run", "--set", "monitor.samples=2", "--"]):
         command, environment = stack(folder)
         environment |= {"PATH": f"{programs}:{PROGRAMS}:{os.environ['PATH']}", "PYTHONPATH": ":".join(map(str, paths))}
@@ -102,5 +116,7 @@ def test_the_losses_are_deepspeeds(stack, folder):
     stock, ours = map(losses_in, outputs)
     assert ["the engine is on, at ZeRO stage 3" in output for output in outputs] == [False, True]
     assert len(stock) >= STEPS - 1 and ours == pytest.approx(stock, rel=2e-3)
+    stock, ours = map(norms_in, outputs)
+    assert len(stock) >= STEPS - 1 and ours == pytest.approx(stock, rel=2e-2)
     records = [json.loads(line) for line in (folder / "grads.jsonl").read_text().splitlines()]
     assert len(records) == STEPS and all(len(record["samples"]) == 2 for record in records)

@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -27,7 +28,11 @@ def test_demo(tmp_path):
 
 @pytest.mark.long
 def test_accelerate():
-    assert re.findall(r"update (\d): the largest", run_example("with_accelerate.py")) == list("1234")
+    *updates, _ = re.split(r"(?<=all together: \d\.\d{4})", run_example("with_accelerate.py"))
+    assert len(updates) == 4
+    for output in updates:
+        assert len(norms := numbers_after("weight:", output)) == 21 and min(norms) > 0
+        assert numbers_after("all together:", output) == [pytest.approx(math.hypot(*norms), abs=1e-3)]
 
 
 def test_trainer():
@@ -66,11 +71,12 @@ accelerate.PartialState(cpu=True)
 accelerator = accelerate.Accelerator()
 model = torch.nn.Linear(2, 1)
 loader = torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=1)
-model, _, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
 model.register_step_hook(lambda e: print(f"stage {e.zero_optimization_stage():d} {e.grads.norms('bias')}"))
 for x in loader:
     with accelerator.accumulate(model):
         accelerator.backward(model(x).sum())
+        optimizer.step()
 """
 YAML = """
 distributed_type: DEEPSPEED

@@ -134,16 +134,6 @@ def test_collective_counts_with_and_without_sync_at_the_step(stage):
     assert calls[1, None] == calls[4, "step"] == calls[4, None] - 3 * per_reduction
 
 
-@pytest.mark.parametrize("clip", [0.0, 1.0])
-def test_accelerates_clipping_that_clips_nothing_says_so_once(clip, recwarn):
-    accelerator, model, optimizer, _ = accelerated(Setup(2, clip=clip))
-    run_loop(accelerator, model, optimizer, [0])
-    for limit in (float("inf"), 0.5, 0.25):  # Trainer passes the first to learn the norm
-        accelerator.clip_grad_norm_(model.parameters(), limit)
-    said = [str(warning.message) for warning in recwarn if "nothing is clipped" in str(warning.message)]
-    assert ['"gradient_clipping": 0.5' in message for message in said] == [True] * (not clip)
-
-
 def test_coalescing_around_accelerator_backward():
     setup = Setup(2, gas=3)
     accelerator, model, optimizer, engine = accelerated(setup)

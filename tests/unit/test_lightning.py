@@ -223,6 +223,26 @@ def test_step_hooks_edit_whole_gradients_once_per_update_before_clipping(setup, 
     assert trainer.logger.series("embedding_norm") == list(enumerate(norms))
 
 
+@pytest.mark.parametrize("setup", [Setup(0, gas=2, clip=0.5), Z3], ids=str)
+def test_lightnings_own_hook_reads_and_edits_grad_once_per_update(setup):
+    seen = []
+
+    class Module(lightning().Module):
+        def on_before_optimizer_step(self, optimizer):
+            self.net.embed.weight.grad[:5] = 0
+            seen.append(dict(deepspeed_ext.get_engine(self).grads.items()))
+
+    engine, twin = fit(make_trainer(setup), Module(), range(4)), twin_of(setup)
+    assert len(seen) == 2
+    for update, grads in enumerate(seen):
+        twin.backward(2 * update)
+        twin.backward(2 * update + 1)
+        twin.params[EMBEDDING].grad[:5] = 0
+        assert_close({EMBEDDING: grads[EMBEDDING]}, {EMBEDDING: twin.grad(EMBEDDING)})
+        twin.step()
+    assert_trained_like(twin, engine)
+
+
 def test_a_step_hook_without_our_engine_is_an_error():
     deepspeed_ext.unpatch()
     with pytest.raises(DeepSpeedExtError, match=r"runs a DeepSpeedEngine.*patch\(\)"):

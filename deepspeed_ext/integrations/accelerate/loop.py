@@ -1,0 +1,184 @@
+"""Backward, clipping and the step, for the engines that one `Accelerator` has prepared."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import accelerate
+import torch
+
+from ...errors import UnsupportedError, WindowError
+from ...gradients.phase import Phase
+from ...log import announce
+from ...patching import replaced
+from ...runtime.parts import Training
+from ...training.adapter import live_engines
+from ...training.extra_passes import Origin
+
+# How many passes with `sync_gradients` on may come before a program's first `step()`. Each of them ends a window if
+# the program tells accelerate where its windows end. If it does not, it may be summing them itself.
+_MOST_WINDOWS, _MOST_PASSES = 4, 32
+_NO_STEP = (
+    "accelerator.backward() has run {} times, and optimizer.step() never, so nothing was trained. With deepspeed_ext, "
+    "as without DeepSpeed, backward does not update. Add optimizer.step() after accelerator.backward(loss)."
+)
+
+
+def loop_of(accelerator: Any) -> "Loop | None":
+    """It lives in accelerate's wrapper of the first engine, so that `free_memory()` ends it."""
+    return getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), "loop", None)
+
+
+class Loop:
+    """Owns the list of engines that train, and what the program has shown of its loop."""
+
+    def __init__(self) -> None:
+        self._engines: list[weakref.ref[Any]] = []
+        self._state = accelerate.state.GradientState()
+        self._depth = 0  # of `accumulate` blocks
+        self._uses_blocks = self._declares_windows = self._has_stepped = False
+        self._unused: list[None] = []  # an item for each pass that ended a window, until the first step
+        weakref.finalize(self, _announce_unused, self._unused)
+
+    def add(self, engine: Any) -> None:
+        """It takes the place of an earlier engine on the same model."""
+        earlier = (each for each in self._live() if each.module is not engine.module)
+        self._engines = [weakref.ref(each) for each in (*earlier, engine)]
+        engine._training.direct_backward.leave_undivided()
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._uses_blocks = True
+        self._declare_boundary()  # for a `loss.backward()` of the program's own
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        engines = self._declare_boundary()
+        reached = _reached(loss, engines) if len(engines) > 1 else []
+        probing = (each for each in engines if Phase.PROBING in each._training.window.phases)
+        if (driver := next(probing, None)) is None:
+            self._check_steps(driver := (reached or engines)[0])
+        is_aside = self._uses_blocks and not self._depth and not self._state.sync_gradients
+        origin = Origin.FOREIGN if is_aside else Origin.SHARED if len(reached) > 1 else None
+        with contextlib.ExitStack() as stack:
+            for engine in engines if origin else ():
+                stack.enter_context(replaced(engine._training.accumulation, origin=origin))
+            driver.backward(loss, **options)
+
+    def step(self, optimizer: Any) -> None:
+        """`optimizer` is the one that `initialize` has returned."""
+        self._note_step()
+        for engine in self._declare_boundary():
+            if engine.optimizer is optimizer:
+                engine.step()
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        params = _listed(parameters)
+        holders = self._holders(params)
+        if float(norm_type) == 2 and len(holders) == 1 and _are_all_of(training := holders[0], params):
+            norm = training.updater.clip_norm(float(max_norm))
+        else:
+            with _clipping("clip_grad_norm_() of some parameters, or by another norm,", holders):
+                norm = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type).item()
+        if math.isnan(norm) and any(each.adapter.loss_scale() != 1 for each in holders):
+            norm = math.inf  # programs clear gradients whose norm is NaN, and the loss scale would never fall
+        return torch.full((), norm, device=accelerate.PartialState().device)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        params = _listed(parameters)
+        holders = self._holders(params)
+        with _clipping("clip_grad_value_()", holders) as overflowed:
+            # The step must find an overflow as it is.
+            if params := [param for param in params if id(param) not in overflowed and param.grad is not None]:
+                torch.nn.utils.clip_grad_value_(params, clip_value)
+
+    def _live(self) -> list[Any]:
+        live = live_engines()
+        return [engine for ref in self._engines if (engine := ref()) is not None and engine._adapter in live]
+
+    def _declare_boundary(self) -> list[Any]:
+        if not (engines := self._live()):
+            raise UnsupportedError(
+                "The engines that this accelerator has prepared are destroyed. Call prepare() again."
+            )
+        for engine in engines:
+            engine.set_gradient_accumulation_boundary(self._state.sync_gradients)
+        return engines
+
+    def _holders(self, params: list[torch.Tensor]) -> list[Training]:
+        """Those that have some of these gradients in `.grad`. A probe's own are not theirs."""
+        trainings = (engine._training for engine in self._live())
+        return [
+            each
+            for each in trainings
+            if each.window.phases.owns_grad() and any(id(param) in each.window.layout_of for param in params)
+        ]
+
+    def _note_step(self) -> None:
+        self._has_stepped = True
+        self._unused.clear()
+
+    def _check_steps(self, engine: Any) -> None:
+        """A program that counts on `backward` to update must not train nothing in silence."""
+        if self._has_stepped or any(each.micro_steps for each in self._live()):  # the program may step the engine
+            return self._note_step()
+        if not engine.module.training and not engine._training.window.is_open:  # evaluation, which clears its own
+            return self._unused.clear()
+        self._declares_windows |= bool(self._depth) or not self._state.sync_gradients
+        if (count := len(self._unused)) >= (_MOST_WINDOWS if self._declares_windows else _MOST_PASSES):
+            self._unused.clear()
+            raise WindowError(
+                f"{_NO_STEP.format(count)} If these passes are to add up, set gradient_accumulation_steps and use "
+                "accelerator.accumulate(). If they are not for training, call model.eval() first."
+            )
+        self._unused += [None] * self._state.sync_gradients
+
+
+@contextlib.contextmanager
+def _clipping(call: str, holders: list[Training]) -> Iterator[set[int]]:
+    """A block for torch's own clipping of `.grad`. Yields the ids of the parameters whose engine has overflowed."""
+    overflowed: set[int] = set()
+    with contextlib.ExitStack() as stack:
+        for training in holders:
+            if training.adapter.zero_stage and not training.settings.gather_on_use:
+                raise UnsupportedError(f'{call} needs whole gradients in .grad. Remove "gather_on_use": false.')
+            training.updater.note_clipped()
+            if training.window.is_open and training.adapter.loss_scale() != 1:
+                overflowed.update(() if training.updater.norm().is_finite else training.window.layout_of)
+                stack.enter_context(training.updater.with_unscaled_gradients())
+        yield overflowed
+
+
+def _announce_unused(passes: list[None]) -> None:
+    if len(passes) > 1:
+        announce(_NO_STEP.format(len(passes)))
+
+
+def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+
+
+def _are_all_of(training: Training, params: list[torch.Tensor]) -> bool:
+    """They have the engine's gradients, and no others."""
+    ours, given = training.window.layout_of, {id(param): param for param in params}
+    if any(key not in given and layout.param.requires_grad for key, layout in ours.items()):
+        return False
+    return all(key in ours or not param.requires_grad or param.grad is None for key, param in given.items())
+
+
+def _reached(loss: torch.Tensor, engines: list[Any]) -> list[Any]:
+    """The engines to whose weights the loss's graph leads."""
+    waiting: list[Any] = [loss.grad_fn]
+    seen, leaves = {None}, set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            leaves.add(id(getattr(node, "variable", None)))
+    return [engine for engine in engines if not leaves.isdisjoint(engine._training.window.layout_of)]

@@ -1,0 +1,182 @@
+"""`Accelerator.prepare` for any number of models. accelerate's own builds each engine."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.utils import DummyOptim
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
+
+from ...errors import UnsupportedError
+from ...log import warn
+from ...patching import replaced
+from ...runtime.stock_path import substitutes
+from ...zero3.params import full_param
+from .loop import Loop, loop_of
+
+# accelerate fills these in once, in the config that all models share.
+_AUTO_FOR_EACH_OPTIMIZER = """
+    gradient_clipping optimizer.params.lr optimizer.params.weight_decay scheduler.params.warmup_max_lr
+    scheduler.params.warmup_num_steps scheduler.params.total_num_steps""".split()
+
+
+class Together(torch.nn.ModuleList):
+    """Models that one optimizer trains. They share an engine, and the program calls them as they are."""
+
+    @property
+    def config(self) -> Any:
+        """From which accelerate takes the sizes for "auto"."""
+        return self[0].config
+
+
+def whole_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    with torch.no_grad():
+        entries = model.state_dict(keep_vars=True).items()
+        return {
+            name: full_param(each).to("cpu", copy=True) if torch.is_tensor(each) else each for name, each in entries
+        }
+
+
+class _Weights:
+    """A model in the form of an object that accelerate saves on the main process, and loads on all."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.load_state_dict, self._model = model.load_state_dict, model
+
+    def state_dict(self) -> dict[str, Any]:
+        return whole_state_dict(self._model) if accelerate.PartialState().is_local_main_process else {}
+
+
+def prepare(accelerator: Any, stock: Callable[..., Any], *args: Any, device_placement: Any = None) -> Any:
+    if device_placement is not None or not any(isinstance(each, torch.nn.Module) for each in args):
+        return stock(*args, device_placement=device_placement)
+    results = list(args)
+    for places in _groups(args):
+        models = [place for place in places if isinstance(args[place], torch.nn.Module)]
+        others = [place for place in places if place not in models]
+        model = args[models[0]] if len(models) == 1 else Together(args[place] for place in models)
+        engine, *prepared = _prepare_one(accelerator, stock, model, [args[place] for place in others])
+        for place, each in zip(others, prepared, strict=True):
+            results[place] = each
+        if len(models) == 1:
+            results[models[0]] = engine
+    _save_untrained_as_weights(accelerator)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _save_untrained_as_weights(accelerator: Any) -> None:
+    """DeepSpeed cannot save a stage-3 engine with no optimizer, so `save_state` would fail on a teacher."""
+    trained = [engine.module for engine in accelerator._models if getattr(engine, "basic_optimizer", None)]
+    for engine in list(accelerator._models) if loop_of(accelerator) else ():
+        if getattr(engine, "checkpoint_engine", True) is None and engine.module not in trained:
+            accelerator._models.remove(engine)
+            accelerator.register_for_checkpointing(_Weights(engine.module))
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, torch.optim.Optimizer | DummyOptim)
+
+
+def _groups(args: tuple[Any, ...]) -> list[list[int]]:
+    """The places of each engine's arguments: an optimizer with its models and its scheduler, or a model alone."""
+    models = [place for place, each in enumerate(args) if isinstance(each, torch.nn.Module)]
+    optimizers = [place for place, each in enumerate(args) if _is_optimizer(each)]
+    if len(models) == 1 and len(optimizers) <= 1:
+        return [list(range(len(args)))]
+    groups: list[list[int]] = []
+    for place in optimizers:
+        held = _held_by(args[place])
+        own = [each for each in models if any(id(param) in held for param in args[each].parameters())]
+        if not own or any(each in group for each in own for group in groups):
+            raise UnsupportedError(
+                f"Argument {place + 1} of prepare() is an optimizer with no model of its own in this call, and an "
+                "engine has one optimizer. Pass each optimizer with the modules that it trains, or make one optimizer "
+                "with several parameter groups."
+            )
+        schedulers = [each for each in range(len(args)) if getattr(args[each], "optimizer", None) is args[place]]
+        groups.append([*own, place, *schedulers])
+    groups += [[place] for place in models if not any(place in group for group in groups)]
+    groups[0] += [place for place in range(len(args)) if not any(place in group for group in groups)]  # data loaders
+    return groups
+
+
+def _keep(optimizer: Any) -> Any:
+    """With offload, accelerate would put one of DeepSpeed's in its place. Only DeepSpeed's own path needs that."""
+    substitutes[optimizer] = accelerate.utils.deepspeed.map_pytorch_optim_to_deepspeed
+    return optimizer
+
+
+def _held_by(optimizer: Any) -> set[int]:
+    if isinstance(optimizer, DummyOptim):  # whose iterators can be read only once
+        items = (
+            each | {"params": list(each["params"])} if isinstance(each, dict) else each for each in optimizer.params
+        )
+        optimizer.params = list(items)
+    items = optimizer.params if isinstance(optimizer, DummyOptim) else optimizer.param_groups
+    return {id(param) for each in items for param in (each["params"] if isinstance(each, dict) else [each])}
+
+
+def _prepare_one(accelerator: Any, stock: Callable[..., Any], model: Any, others: list[Any]) -> list[Any]:
+    plugin, trains = accelerator.deepspeed_plugin, any(map(_is_optimizer, others))
+    if not trains and not others and next(model.parameters(), None) is None:  # such as a loss
+        return [model.to(accelerator.device)]
+    wrapper, loop = accelerator.deepspeed_engine_wrapped, loop_of(accelerator)
+    if "optimizer" in plugin.deepspeed_config:  # which DeepSpeed then builds, even with no `DummyOptim`
+        is_for_inference = not trains and not any(param.requires_grad for param in model.parameters())
+    else:
+        is_for_inference = not trains and not plugin.hf_ds_config.is_zero3()
+    accelerator.deepspeed_engine_wrapped = None  # or accelerate says that the second model will not train
+    try:
+        with (
+            _for_inference(accelerator) if is_for_inference else _with_own_autos(plugin) as autos,
+            replaced(accelerate.accelerator, map_pytorch_optim_to_deepspeed=_keep),
+        ):
+            prepared = stock(model, *others)
+    finally:
+        if wrapper is not None and wrapper.engine.basic_optimizer is not None:
+            accelerator.deepspeed_engine_wrapped = wrapper
+    engine, *_ = prepared = list(prepared) if others else [prepared]
+    if engine.basic_optimizer is None:
+        return prepared
+    is_ours, wrapper = getattr(engine, "_training", None) is not None, accelerator.deepspeed_engine_wrapped
+    if wrapper.engine is not engine and not (is_ours and loop):
+        message = "With a model on DeepSpeed's own path, an Accelerator trains only its first. Give each its own."
+        if is_ours or loop:
+            raise UnsupportedError(message)
+        warn(message)
+    if is_ours:
+        wrapper.loop = loop = loop or Loop()
+        loop.add(engine)
+        engine._training.updater.limit_is_default |= "gradient_clipping" in autos
+        if isinstance(optimizer := accelerator._optimizers[-1], DeepSpeedOptimizerWrapper):
+            optimizer.loop = loop
+    return prepared
+
+
+@contextlib.contextmanager
+def _with_own_autos(plugin: Any) -> Iterator[list[str]]:
+    """Yields the keys that are "auto" for this optimizer, among them those that were filled in for an earlier one."""
+    filled: dict[str, Any] = vars(plugin).setdefault("deepspeed_ext_filled_in", {})
+    for key, value in filled.items():
+        if plugin.get_value(key) == value:
+            block, name = plugin.hf_ds_config.find_config_node(key)
+            block[name] = "auto"
+    yield (autos := [key for key in _AUTO_FOR_EACH_OPTIMIZER if plugin.is_auto(key)])
+    vars(plugin)["deepspeed_ext_filled_in"] = {key: plugin.get_value(key) for key in autos}
+
+
+@contextlib.contextmanager
+def _for_inference(accelerator: Any) -> Iterator[list[str]]:
+    """For a model with no optimizer, such as a teacher. Stages 1 and 2 have nothing to shard there, and refuse it."""
+    plugin, trained = accelerator.deepspeed_plugin, vars(accelerator).get("deepspeed_config")
+    config = copy.deepcopy(plugin.deepspeed_config)
+    config.pop("optimizer", None)
+    config.pop("scheduler", None)
+    if not plugin.hf_ds_config.is_zero3():
+        config["zero_optimization"] = {"stage": 0}
+    with replaced(plugin, deepspeed_config=config), replaced(plugin.hf_ds_config, config=config):
+        yield []
+    accelerator.deepspeed_config = trained or accelerator.deepspeed_config
