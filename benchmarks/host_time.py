@@ -42,7 +42,7 @@ ZERO = {  # Hugging Face's "auto", and DeepSpeed's defaults in proportion
 
 
 class Contestant:
-    def __init__(self, name: str, kind: str, layers: int = 32, **settings: object) -> None:
+    def __init__(self, name: str, kind: str, layers: int = 32) -> None:
         torch.nn.functional.linear = TORCH_LINEAR
         torch.manual_seed(0)
         sizes = {"hidden_size": HIDDEN, "intermediate_size": 112, "num_hidden_layers": layers, "vocab_size": 1000}
@@ -63,7 +63,6 @@ class Contestant:
                 fully_shard(module, mesh=init_device_mesh(DEVICE.type, (RANKS,)))
         elif name != "bare":
             config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": int(name[-1]), **ZERO}}
-            config |= {"deepspeed_ext": settings} if settings else {}
             optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=0.0)
             package = deepspeed_ext if name.startswith("ours") else deepspeed
             self.model = engine = package.initialize(model=model, optimizer=optimizer, config=config)[0]
@@ -77,11 +76,6 @@ class Contestant:
         seconds = (time.thread_time() if DEVICE.type == "cpu" else time.time()) - start
         self.finish()
         return seconds
-
-    def step(self) -> float:
-        start = time.perf_counter()
-        self.train()
-        return time.perf_counter() - start
 
     def generate(self) -> float:
         torch.nn.functional.linear, start = self.linear, time.perf_counter()
@@ -101,18 +95,6 @@ def against_the_first(times: dict[str, list[float]]) -> dict[str, dict[str, floa
         name: quantiles(seconds) | {"added": statistics.median(map(operator.truediv, seconds, first)) - 1}
         for name, seconds in times.items()
     }
-
-
-def with_the_key(stage: int) -> dict[str, dict[str, float]]:
-    """A whole step that makes no use of "gather_on_use". Equal engines differ by 2%, so there are several of each."""
-    copies, sides = range(3), ("off", "on")
-    runs = {
-        f"{side} {copy}": Contestant(f"ours {stage}", "dense", gather_on_use=side == "on").step
-        for copy in copies
-        for side in sides
-    }
-    times = take_turns(runs, rounds=80, warmup=5, times_itself=True)
-    return against_the_first({side: [each for copy in copies for each in times[f"{side} {copy}"]] for side in sides})
 
 
 def start() -> None:
@@ -139,8 +121,6 @@ def main() -> None:
         else:
             results[case] = compare({name: each.train for name, each in field.items()}, rounds=40, warmup=5)
         report(f"Host time: {case}", results[case])
-    for stage in (2, 3) if "key" in os.environ.get("BENCH_CASES", "key").split("|") else ():
-        report(title := f"gather_on_use, stage {stage}", results.setdefault(title, with_the_key(stage)))
     save(results)
 
 

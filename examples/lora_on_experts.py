@@ -6,7 +6,6 @@ deepspeed --num_gpus 2 examples/lora_on_experts.py [--out FOLDER]
 import argparse
 from pathlib import Path
 
-import deepspeed
 import peft
 import torch
 import transformers
@@ -45,11 +44,8 @@ with torch.no_grad():
     with model.disable_adapter():
         moved = (with_adapter - model(input_ids=tokens).logits).abs().max()
 
-# With a modifier_rank, the merged weights go back into the partitions when the block ends.
-with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
-    model.save_pretrained(out / "adapter", is_main_process=trainer.is_world_process_zero())
-    merged = model.merge_and_unload()
-    merged.save_pretrained(out / "merged", is_main_process=trainer.is_world_process_zero())
+model.save_pretrained(out / "adapter", is_main_process=trainer.is_world_process_zero())
+model.merge_and_unload().save_pretrained(out / "merged", is_main_process=trainer.is_world_process_zero())
 trainer.accelerator.wait_for_everyone()
 
 transformers.integrations.deepspeed.unset_hf_deepspeed_config()  # load it as a plain model
