@@ -25,6 +25,7 @@ from .masters import Masters, Part
 
 # A batch of this size dwarfs its overheads. A CPU's is smaller, because its temporaries cost a page fault a page.
 _LARGEST_BATCH, _LARGEST_ON_A_CPU = 1 << 24, 1 << 22
+_MOST_BROADCASTS = 32  # an instalment of a gather takes one for each rank, and more outlast the step that hides them
 
 
 class Row(NamedTuple):
@@ -206,7 +207,9 @@ class Sweep:
     def _overlaps(self, part: Part) -> bool:
         """Whether a buffer is gathered in instalments. On a device the step is too short to hide a gather behind."""
         buffer, group = self._masters.buffers.get(part.flat), part.layout.group
-        return buffer is not None and group.size > 1 and (self._is_staged(part) or group.uses_sends(buffer))
+        if buffer is None or group.size == 1:
+            return False
+        return group.uses_sends(buffer) or (self._is_staged(part) and group.size <= _MOST_BROADCASTS)
 
     def _due(self, batch: Batch, gathered: int) -> Iterator[tuple[int, int]]:
         """The stretches of each rank's partition that can be gathered now. They are the same on all ranks."""
