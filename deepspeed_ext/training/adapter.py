@@ -279,9 +279,6 @@ class EngineAdapter:
     def call_step_hook(self, hook: Callable[[Any], object]) -> None:
         hook(self.engine)
 
-    def clips(self) -> bool:
-        return bool(self.engine.gradient_clipping())
-
     def clipping_limit(self) -> float:
         """On the global norm of the update under way, or 0."""
         return float(getattr(self.optimizer, "clip_grad", self.engine.gradient_clipping()) or 0)

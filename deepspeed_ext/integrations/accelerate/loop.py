@@ -11,6 +11,7 @@ import torch
 
 from ...errors import UnsupportedError, WindowError
 from ...gradients.phase import Phase
+from ...gradients.storage import InGrad
 from ...log import announce
 from ...patching import replaced
 from ...runtime.parts import Training
@@ -84,19 +85,17 @@ class Loop:
         if float(norm_type) == 2 and len(holders) == 1 and _are_all_of(training := holders[0], params):
             norm = training.updater.clip_norm(float(max_norm))
         else:
-            with _clipping("clip_grad_norm_() of some parameters, or by another norm,", holders):
-                norm = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type).item()
+            _before_clipping("clip_grad_norm_() of some parameters, or by another norm,", holders)
+            norm = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type).item()
         if math.isnan(norm) and any(each.adapter.loss_scale() != 1 for each in holders):
             norm = math.inf  # programs clear gradients whose norm is NaN, and the loss scale would never fall
         return torch.full((), norm, device=accelerate.PartialState().device)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         params = _listed(parameters)
-        holders = self._holders(params)
-        with _clipping("clip_grad_value_()", holders) as overflowed:
-            # The step must find an overflow as it is.
-            if params := [param for param in params if id(param) not in overflowed and param.grad is not None]:
-                torch.nn.utils.clip_grad_value_(params, clip_value)
+        _before_clipping("clip_grad_value_()", self._holders(params))
+        if params := [param for param in params if param.grad is not None]:  # a step hook may have discarded them
+            torch.nn.utils.clip_grad_value_(params, clip_value)
 
     def _live(self) -> list[Any]:
         live = live_engines()
@@ -140,19 +139,12 @@ class Loop:
         self._unused += [None] * self._state.sync_gradients
 
 
-@contextlib.contextmanager
-def _clipping(call: str, holders: list[Training]) -> Iterator[set[int]]:
-    """A block for torch's own clipping of `.grad`. Yields the ids of the parameters whose engine has overflowed."""
-    overflowed: set[int] = set()
-    with contextlib.ExitStack() as stack:
-        for training in holders:
-            if training.adapter.zero_stage and not training.settings.gather_on_use:
-                raise UnsupportedError(f'{call} needs whole gradients in .grad. Remove "gather_on_use": false.')
-            training.updater.note_clipped()
-            if training.window.is_open and training.adapter.loss_scale() != 1:
-                overflowed.update(() if training.updater.norm().is_finite else training.window.layout_of)
-                stack.enter_context(training.updater.with_unscaled_gradients())
-        yield overflowed
+def _before_clipping(call: str, holders: list[Training]) -> None:
+    """For torch's own clipping of `.grad`."""
+    for training in holders:
+        if not training.settings.gather_on_use and training.stage.in_grad is not InGrad.ALL:
+            raise UnsupportedError(f'{call} needs whole gradients in .grad. Remove "gather_on_use": false.')
+        training.updater.note_clipped()
 
 
 def _announce_unused(passes: list[None]) -> None:
