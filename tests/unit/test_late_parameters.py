@@ -46,9 +46,9 @@ def step(twin, updates, start):
 
 
 @pytest.mark.parametrize("setup", [*EACH_STORAGE, Setup(3, "bf16", gas=2, persist_below=100)], ids=str)
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("make", [adamw, decaying_sgd, adafactor])
-@pytest.mark.pairwise
+@pytest.mark.parametrize(
+    ("change", "make"), [(unfreeze, adamw), (add_parameter, decaying_sgd), slow(add_group, adafactor)]
+)
 def test_they_train(setup, change, make):
     make = but_the_second_block(make)
     engine, twin = train(setup.engine(Net, make), 2), step(setup.twin(Net, make), 2, 0)

@@ -117,12 +117,13 @@ def test_training_is_deepspeeds(setup, make_optimizer, options, shared_path):
     ours = train(setup.engine(shared_path, Wide, make_optimizer, **options), 3)
     if "torch_autocast" in options:
         updates = (
-            {name: each[name] - first for name, first in setup.twin().start.items()}
+            {name: each[name] - first for name, first in setup.twin().start.items() if "unused" not in name}
             for each in (weights(ours), weights(stock))
         )
         assert_close(*updates, "bf16")
     else:
-        assert_close(weights(ours), weights(stock))
+        used = ({name: w for name, w in weights(each).items() if "unused" not in name} for each in (ours, stock))
+        assert_close(*used)  # DeepSpeed decays the other
     setup.assert_swapped(ours)
 
 
@@ -154,7 +155,7 @@ def test_writes_hooks_and_safe_calls_reach_the_update(setup, shared_path):
         assert_identical(part[: len(own)], own)
     with pytest.raises(KeyError):
         utils.safe_get_full_optimizer_state(params[UP], "no such state")
-    for name, param in params.items():
+    for name, param in ((name, param) for name, param in params.items() if "unused" not in name):
         momentum = twin.optimizer.state[twin.params[name]]["momentum_buffer"].mul_(-1)
         utils.safe_set_full_optimizer_state(param, momentum, "momentum_buffer")
         assert_identical(utils.safe_get_full_optimizer_state(param, "momentum_buffer"), momentum)

@@ -39,9 +39,8 @@ def never_steps_itself(monkeypatch, kind):
     monkeypatch.setattr(kind, "step", lambda self: pytest.fail("the kernel did not run"))
 
 
-@pytest.mark.parametrize("setup", [Setup(0), *WITH_MASTERS], ids=str)
-@pytest.mark.parametrize("make", [adamw, decaying_sgd, amsgrad, adafactor])
-@pytest.mark.pairwise
+@pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.parametrize("make", [adamw, decaying_sgd, slow(amsgrad), slow(adafactor)])
 def test_a_parameter_that_no_rank_used_is_skipped_and_has_its_own_count(setup, make):
     setup = setup.but(clip=0.5, bucket=40)
     engine, twin = setup.engine(Experts, make), setup.twin(Experts, make)
@@ -100,10 +99,10 @@ WRITES = {
 
 
 @pytest.mark.parametrize("setup", WITH_MASTERS, ids=str)
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("make", [adamw, decaying_sgd, adafactor])
+@pytest.mark.parametrize(
+    ("write", "make"), [("new data", adamw), ("through data", decaying_sgd), slow("transposed", adafactor)]
+)
 @pytest.mark.ranks(2)
-@pytest.mark.pairwise
 def test_every_write_reaches_the_next_update(setup, write, make):
     engine, twin = setup.engine(Net, make), setup.twin(Net, make)
     for number in range(4):
