@@ -1,4 +1,4 @@
-"""An engine's part under `deepspeed-ext run`: it says that it is on, and takes the command line's step hooks."""
+"""A new engine says that it is on. Under `deepspeed-ext run` it also takes the command line's step hooks."""
 
 import contextlib
 import pkgutil
@@ -8,17 +8,17 @@ from typing import Any
 
 from ..config.orders import Orders
 from ..errors import ConfigError
-from ..log import announce
+from ..runtime.accounts import announce_start
 
 
 def follow_orders(engine: Any) -> None:
-    if (orders := Orders.given()) is None:
+    announce_start(engine, orders.overrides if (orders := Orders.given()) else {})
+    if orders is None:
         return
     with contextlib.suppress(OSError):  # its folder is on the machine where `run` is
         Path(orders.receipt).touch()
     if engine.basic_optimizer is None:  # a reference model
         return
-    announce(f"the engine is on, at ZeRO stage {int(engine.zero_optimization_stage())}.")
     for name in orders.step_hooks:
         if orders.folder not in sys.path:
             sys.path.append(orders.folder)

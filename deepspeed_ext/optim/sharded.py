@@ -62,6 +62,13 @@ class ShardedOptimizer:
         self._due: Callable[[], None] | None = None
         self._lay_out(wants_whole, in_one_call)
 
+    @property
+    def way(self) -> str:
+        """Completes "the optimizer steps"."""
+        if self.whole is not None:
+            return "on whole parameters"
+        return "in our kernel" if isinstance(self._stepper, KernelStep) else "on each parameter's shard"
+
     def take_over(self, patches: Patches, update: Callable[[Any], Any], around: Callable[[], Any]) -> None:
         """From now on the optimizer's `state` is ours. `update` is for a call of `step` by the program.
 

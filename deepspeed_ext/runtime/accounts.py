@@ -1,14 +1,40 @@
-"""Accounts for an engine's time and memory: to the monitor, and on an out-of-memory error."""
+"""Accounts for an engine's time and memory: at its start, to the monitor, and on an out-of-memory error."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
 from ..gradients.phase import Phase
-from ..log import size
-from ..training.memory import KINDS, held_bytes, remedies
+from ..log import escaped, logger, size
+from ..training.memory import KINDS, expected_bytes, held_bytes, remedies
 from .parts import Training
+
+
+def announce_start(engine: Any, overrides: Mapping[str, Any]) -> None:
+    """One line with what is in force. It has a logger of its own, so that it can be turned off alone."""
+    if engine.basic_optimizer is None or torch.distributed.get_rank():
+        return
+    precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else ""
+    dtypes = {str(param.dtype) for param in engine.module.parameters() if param.requires_grad}
+    precision = precision or " and ".join(sorted(dtypes)).replace("torch.", "").replace("bfloat", "bf").replace(
+        "float", "fp"
+    )
+    autocast = " with autocast" * bool(engine.torch_autocast_enabled())
+    facts = [f"the engine is on, at ZeRO stage {int(engine.zero_optimization_stage())}, in {precision}{autocast}"]
+    if (training := engine._training) is not None:
+        limit, sharded = training.adapter.clipping_limit(), training.stage.sharded
+        default = " (DeepSpeed's default) unless the program clips" * training.updater.limit_is_default
+        facts.append(f"clipping at {limit:g}{default}" if limit else "no clipping")
+        facts.append(f"{type(engine.basic_optimizer).__name__} steps {sharded.way if sharded else 'as in PyTorch'}")
+        for place, kinds in expected_bytes(training.stage, training.window).items():
+            if parts := [f"{kind} {size(count)}" for kind, count in kinds.items() if count]:
+                facts.append(f"this rank's {place} will hold about {size(sum(kinds.values()))} ({', '.join(parts)})")
+    if overrides:
+        facts.append("`run` has set " + ", ".join(f"{key}={json.dumps(value)}" for key, value in overrides.items()))
+    logger.getChild("start").warning("deepspeed_ext: %s.", escaped("; ".join(facts)))
 
 
 @contextlib.contextmanager

@@ -61,7 +61,7 @@ def remedies(zero_stage: int, held: Bytes) -> dict[str, str]:
     def next_step(kind: str, partitioned_from: int, offload: str) -> str:
         if zero_stage < partitioned_from:
             return f'"stage": {partitioned_from}'
-        return "more ranks" if held["host"][kind] else f'"{offload}", or more ranks'
+        return "more ranks" if held["host"][kind] > held["device"][kind] else f'"{offload}", or more ranks'
 
     gathered = ', "stage3_prefetch_bucket_size" or "stage3_max_live_parameters"' if zero_stage == 3 else ""
     return {

@@ -69,6 +69,26 @@ def test_a_record_costs_one_collective(stage, shared_path):
     assert counts[1] == counts[0] + 1
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", [Setup(0), Setup(2, "bf16"), Setup(3)], ids=str)
+def test_the_verdict_names_the_group_whose_rate_is_too_high(setup, shared_path):
+    def layers():
+        return nn.Sequential(*(nn.Linear(12, 12) for _ in range(4)))
+
+    def two_groups(params):
+        params = list(params)
+        return torch.optim.AdamW([{"params": params[4:6], "lr": 2e-2}, {"params": params[:4] + params[6:]}], lr=1e-4)
+
+    engine = setup.engine(layers, two_groups, ext={"monitor": {"path": str(path := shared_path / "grads.jsonl")}})
+    for number in range(8):
+        engine.backward(engine(batch(number).randn(4, 12, dtype=engine.module[0].weight.dtype)).float().square().mean())
+        engine.step()
+    first, second, *_ = records_in(path)
+    assert list(first["norm"]) == [name for name, _ in engine.module.named_parameters()] and "parameters" not in second
+    assert [first["parameters"][f"{n}.weight"] for n in (1, 2)] == [{"numel": 144, "group": n} for n in (1, 0)]
+    assert "1. The rate is too high, in 2 of 8 parameters\n   2.*\n" in write_report(read_history(path))
+
+
 def test_select_nan_out_of_turn_and_resuming_after_a_cut_line(shared_path):
     path = shared_path / "grads.jsonl"
     engine = train(monitored(Setup(3), path, every=2, select="blocks.0.up.*"), 2)

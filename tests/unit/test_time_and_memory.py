@@ -1,4 +1,4 @@
-"""Where time and memory go: the records' `seconds` and `memory`, and the note on an out-of-memory error."""
+"""Where time and memory go: the line at start, the records, and the note on an out-of-memory error."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from harness import DEVICE, Setup, batch, rank
 from torch import nn
 
+from deepspeed_ext.config.orders import VARIABLE, Orders
 from deepspeed_ext.monitor import resources
 from deepspeed_ext.monitor.history import read_history
 from deepspeed_ext.monitor.report import write_report
@@ -100,6 +101,26 @@ def test_on_an_accelerator_only_the_record_itself_waits(shared_path):
     assert all(seconds > 0 for seconds in record["seconds"].values())
     assert record["memory"]["device"]["activations"] == pytest.approx(inputs.nbytes, rel=0.01)
     assert record["memory"]["host"]["peak"] > 0
+
+
+@pytest.mark.parametrize(
+    ("setup", "optimizer", "facts"),
+    [
+        (Setup(0, clip=0.0), torch.optim.SGD, "stage 0, in fp32; no clipping; SGD steps as in PyTorch;"),
+        (Setup(1, clip=0.5), torch.optim.SGD, "stage 1, in fp32; clipping at 0.5; SGD steps on each parameter's shard"),
+        (Setup(2, "fp16"), torch.optim.Adafactor, "Adafactor steps on whole parameters"),
+        (Setup(3, "bf16", persist_below=0), torch.optim.AdamW, "AdamW steps in our kernel; this rank's device"),
+    ],
+    ids=["z0", "z1", "z2", "z3"],
+)
+def test_one_line_at_start_says_what_is_in_force(setup, optimizer, facts, caplog, monkeypatch, tmp_path):
+    monkeypatch.setenv(VARIABLE, Orders({"monitor.every": 7}, [], "", str(tmp_path / "receipt")).encoded())
+    setup.engine(square, optimizer)
+    lines = [record.message for record in caplog.records if record.name == "deepspeed_ext.start"]
+    assert [facts in line and line.endswith("`run` has set monitor.every=7.") for line in lines] == [True] * (
+        rank() == 0
+    )
+    assert rank() or setup.stage < 3 or ("weights 0.0625 MiB" in lines[0] and "optimizer 0.375 MiB" in lines[0])
 
 
 def too_much(*unused):
