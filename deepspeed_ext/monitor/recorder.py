@@ -44,13 +44,13 @@ class Update(NamedTuple):
     batch_size: int  # the samples of one backward pass on all ranks
     loss: torch.Tensor | None  # this rank's
     rates: list[float | None]
+    clipping: float  # the limit, or 0
 
 
 class Sources(NamedTuple):
     """What a record tells of the parts above the monitor."""
 
     optimizer: torch.optim.Optimizer
-    clipping_limit: Callable[[], float]
     held_bytes: Callable[[], Bytes]
 
 
@@ -127,7 +127,7 @@ class Recorder:
         seconds, self._updates = self._stopwatch.take(max(self._updates, 1)), 0
         if not self._own:
             return
-        window, (step, result, nonfinite, outcome, batch_size, _, rates) = self._window, update
+        window, (step, result, nonfinite, outcome, batch_size, _, rates, clipping) = self._window, update
         squares, total, largest, zeros, spoiled, pieces, weights, losses, changes = columns[self._own].T
         zeros -= self._paddings
         with numpy.errstate(all="ignore"):
@@ -153,7 +153,7 @@ class Recorder:
             "dtype": self._dtype,
             "loss": float(losses[0] / self._ranks[0]),
             "lr": [rate if rate is None or math.isfinite(rate) else None for rate in rates],
-            "clipping": self._sources.clipping_limit(),
+            "clipping": clipping,
             "global_norm": result.norm / scale,
             "noise_scale": self._noise.overall(),
             "nonfinite": [record._asdict() for record in nonfinite],

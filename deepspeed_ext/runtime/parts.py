@@ -95,7 +95,7 @@ def build_training(
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
     recorder = None
     if settings.monitor and adapter.basic_optimizer is not None:
-        sources = Sources(adapter.basic_optimizer, adapter.clipping_limit, functools.partial(held_bytes, stage, window))
+        sources = Sources(adapter.basic_optimizer, functools.partial(held_bytes, stage, window))
         recorder = Recorder(settings.monitor, window, param_index, sources)
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.step, record.figures()))

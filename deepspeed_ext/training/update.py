@@ -57,6 +57,7 @@ class Updater:
         self.step_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self.nonfinite: list[NonFinite] = []
         self.around_update: Block = contextlib.nullcontext
+        self._programs_limit = math.inf  # of its last call of `clip_norm`
         self._before_clipping: GradNormResult | None = None  # valid while the stores count as clipped
         self._has_run_hooks = self._was_applied = False
         self._begun = 0  # the update that the recorder has been told of
@@ -89,7 +90,7 @@ class Updater:
             return self._discarded_norm
         result = self._meter.measure(self._is_recorded())
         norm = result.norm / self._stage.loss_scale()
-        self._before_clipping = self._before_clipping or result
+        self._before_clipping, self._programs_limit = self._before_clipping or result, limit
         self._stage.set_norm(norm)
         self._clip(_clipping_factor(norm, limit) if result.is_finite else 1.0)
         self._reduced.clipped_norm = result.norm * self._reduced.factor if result.is_finite else None
@@ -197,7 +198,7 @@ class Updater:
     def _apply(self, norm: float, hooks: tuple[Hooks, Hooks] | None) -> None:
         """`hooks` are the optimizer's, if any rank has some. They see the parameters and the clipped gradients."""
         window, reduced, scale = self._window, self._reduced, self._stage.loss_scale()
-        limit = 0.0 if reduced.is_clipped and self.limit_is_default else self._adapter.clipping_limit()
+        limit = self._configs_limit()
         factor = _clipping_factor(norm / scale, limit) if limit > 0 else 1.0
         if hooks is not None:
             self._clip(factor)
@@ -222,6 +223,9 @@ class Updater:
         finally:
             window.view.retire()  # while the scale is the one that the gradients have
             self._stage.update_scale(has_overflow=False)
+
+    def _configs_limit(self) -> float:
+        return 0.0 if self._reduced.is_clipped and self.limit_is_default else self._adapter.clipping_limit()
 
     def _sync(self, kind: Kind, votes: Vote = Vote.NONE) -> Vote:
         if self._accumulation.drops:
@@ -266,9 +270,10 @@ class Updater:
         if self._recorder is None:
             return
         adapter, loss = self._adapter, self._accumulation.window_loss()
-        self._recorder.begin(
-            Update(step, result, self.nonfinite, outcome, adapter.samples_per_backward(), loss, adapter.rates())
-        )
+        limits = self._configs_limit(), self._programs_limit if self._before_clipping else 0.0
+        clipping = min((limit for limit in limits if 0 < limit < math.inf), default=0.0)
+        batch_size, rates = adapter.samples_per_backward(), adapter.rates()
+        self._recorder.begin(Update(step, result, self.nonfinite, outcome, batch_size, loss, rates, clipping))
         if not is_applied:
             self._recorder.finish()
 

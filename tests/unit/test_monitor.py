@@ -89,6 +89,17 @@ def test_the_verdict_names_the_group_whose_rate_is_too_high(setup, shared_path):
     assert "1. The rate is too high, in 2 of 8 parameters\n   2.*\n" in write_report(read_history(path))
 
 
+@pytest.mark.ranks(2)
+def test_a_record_has_the_limit_that_the_program_clipped_at_and_the_norm_from_before(shared_path):
+    engine = monitored(Setup(2, clip=0.5), path := shared_path / "grads.jsonl")
+    engine.backward(engine(batch(0)))
+    norm = engine._training.updater.clip_norm(0.001)  # as accelerate's clip_grad_norm_ does
+    engine.step()
+    train(engine, 1)
+    first, second = records_in(path)
+    assert (first["clipping"], first["global_norm"], second["clipping"]) == (0.001, pytest.approx(norm), 0.5)
+
+
 def test_select_nan_out_of_turn_and_resuming_after_a_cut_line(shared_path):
     path = shared_path / "grads.jsonl"
     engine = train(monitored(Setup(3), path, every=2, select="blocks.0.up.*"), 2)
