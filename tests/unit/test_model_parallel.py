@@ -7,6 +7,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
+from deepspeed.runtime.utils import clip_grad_norm_
 from harness import (
     DEVICE,
     DTYPES,
@@ -90,7 +91,9 @@ def test_experts(setup):
             assert grads.norms() == pytest.approx({name: g.norm().item() for name, g in expected.items()}, rel=1e-4)
         engine.step()
     assert_ours_ran(engine)
-    clipped = setup.but(clip=0.05, gas=2)
+    # At stage 0, older releases clip by the mean of the ranks' norms, which is not the model's.
+    stock_clips_well = setup.stage > 0 or "expert_tensors" in clip_grad_norm_.__code__.co_varnames
+    clipped = setup.but(clip=0.05 if stock_clips_well else 0.0, gas=2)
     assert_close(*(weights(train(moe_engine(clipped, stock), 2)) for stock in (False, True)))
 
 

@@ -166,8 +166,9 @@ def test_quantized_state_resumes_from_ours_and_from_deepspeeds(stage, shared_pat
 
     for stock in False, True:
         engine = train(Setup(stage).engine(Net, make, stock), 2)
-        engine.save_checkpoint(shared_path)
-        (resumed := Setup(stage).engine(other_start, make)).load_checkpoint(shared_path)
+        engine.save_checkpoint(folder := shared_path / str(stock))
+        dist.barrier()
+        (resumed := Setup(stage).engine(other_start, make)).load_checkpoint(folder)
         compare = assert_close if stock else assert_identical
         compare(*(master_weights(train(each, 2, start=2)) for each in (resumed, engine)))
     with pytest.raises(DeepSpeedExtError, match="form of its own"):
