@@ -42,7 +42,7 @@ PRIVATE_NAMES = """
     _C._DisableTorchDispatch _C._disabled_torch_function_impl Tensor._make_subclass
     Tensor._make_wrapper_subclass Tensor._typed_storage Tensor._cdata Tensor._lazy_clone _C._is_cow_tensor
     ops.aten._has_compatible_shallow_copy_type _has_compatible_shallow_copy_type
-    _C._dispatch_keys nn.Module._apply distributed.Work.unbox
+    _dynamo Tensor._use_count _C._dispatch_keys nn.Module._apply distributed.Work.unbox
     _C._dispatch_has_kernel_for_dispatch_key _C._set_throw_on_mutable_data_ptr
     utils._foreach_utils._foreach_supported_types ops.aten._foreach_norm ops.aten._foreach_mul_ ops.aten._foreach_div_
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
@@ -205,6 +205,7 @@ as_instance_of: Any = torch.Tensor._make_subclass
 without_memory: Any = torch.Tensor._make_wrapper_subclass
 can_share_data, typed_storage = torch._has_compatible_shallow_copy_type, torch.Tensor._typed_storage
 is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+references_to = torch.Tensor._use_count  # its Python object, and any from C++
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
 MAKE_SUBCLASS, APPLY = (torch.Tensor, "_make_subclass"), (torch.nn.Module, "_apply")
 HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
@@ -299,10 +300,6 @@ def foreach_operator(name: str) -> Any:
 
 def is_foreach(operator: Any) -> bool:
     return bool(operator.__name__.startswith("_foreach_"))
-
-
-def forward_hook_tables(module: torch.nn.Module) -> tuple[Any, Any]:
-    return module._forward_pre_hooks, module._forward_hooks
 
 
 _PRODUCTS = torch._C._functions.MmBackward0, torch._C._functions.AddmmBackward0  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,19 +22,24 @@ from .statistics import grad_stats
 from .values import Request
 from .window import Contents, Window
 
-if TYPE_CHECKING:
-    from .lazy_grads import LazyGradView
-
 _CALL = "An operator on .grad"
 _ALSO_ELEMENTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.masked_fill_}
 _SCALINGS = {aten.mul_: 1, aten.div_: -1, _torch.foreach_operator("mul_"): 1, _torch.foreach_operator("div_"): -1}
 _NORMS = {aten.linalg_vector_norm, _torch.foreach_operator("norm")}
 
 
+class View(Protocol):
+    """What shows the lazy gradients in `.grad`."""
+
+    def take_strays(self) -> None: ...
+    def step_aside(self, layout: ShardLayout) -> None: ...
+    def disown(self, layout: ShardLayout, lazy: LazyTensor) -> None: ...
+
+
 class GradValues(GradientReader):
     """Reads and edits the stores as they are. Owns the norms and the last whole gradient, until those change."""
 
-    def __init__(self, window: Window, grads: Gradients, view: "LazyGradView") -> None:
+    def __init__(self, window: Window, grads: Gradients, view: View) -> None:
         super().__init__(window, grads._param_index, ".grad")
         self._grads, self.view = grads, view
         self.edits = 0  # alike on all ranks
@@ -61,13 +66,16 @@ class GradValues(GradientReader):
 
     def remember_overflow(self, layouts: list[ShardLayout]) -> None:
         """As under torch's `GradScaler`, an update is skipped though an edit has cut its infinities off."""
-        if self._window.storage.loss_scale() == 1:
+        if self.loss_scale() == 1:
             return
         for layout in layouts:
             for part in (self._reducer.reduced.own_part(layout), self._reducer.local.get(layout)):
                 if part is not None:
                     found = (part.sum(dtype=torch.float32) * 0).to(self._comm.device)
                     self._overflow = found if self._overflow is None else self._overflow + found
+
+    def loss_scale(self) -> float:
+        return self._window.storage.loss_scale()
 
     # Reading
 
@@ -91,7 +99,7 @@ class GradValues(GradientReader):
         known = self._norms.setdefault(order, {})
         if missing := [each for each in layouts if each not in known]:
             request = self._ask("norms", missing if known else self._window.layouts)
-            rows, scale = self._grad_values.measure(request, order != 2), self._window.storage.loss_scale()
+            rows, scale = self._grad_values.measure(request, order != 2), self.loss_scale()
             for name, layout in request.layouts.items():
                 stats = None if order == 2 else grad_stats(rows[name], layout.numel, scale)
                 known[layout] = math.sqrt(rows[name][0]) / scale if stats is None else stats.max_abs
@@ -139,7 +147,7 @@ class GradValues(GradientReader):
         self.begin_edit(call, [layout])
         self.remember_overflow([layout])
         yield (own := self._grad_values.unscaled(self._store_of(layout)))
-        self._store_of(layout).copy_(own * self._window.storage.loss_scale())
+        self._store_of(layout).copy_(own * self.loss_scale())
         self._window.note_edit([layout])
 
     @contextlib.contextmanager
@@ -151,7 +159,7 @@ class GradValues(GradientReader):
             self._recent = {layout: self.gather_together(layout)}
             self.remember_overflow([layout])
         yield (whole := self._recent.pop(layout))
-        store, stored, scale = self._store_of(layout), _stored_span(layout), self._window.storage.loss_scale()
+        store, stored, scale = self._store_of(layout), _stored_span(layout), self.loss_scale()
         if (start := max(span.start, stored.start)) < (stop := min(span.stop, stored.stop)):
             store[start - stored.start : stop - stored.start].copy_(whole.view(-1)[start:stop] * scale)
         if store.dtype != whole.dtype:  # as the others' stores have it
@@ -162,7 +170,7 @@ class GradValues(GradientReader):
     def keep(self, layout: ShardLayout, whole: torch.Tensor) -> None:
         """Without the other ranks."""
         self.remember_overflow([layout])
-        self._reducer.overwrite({layout: whole}, self._window.storage.loss_scale())
+        self._reducer.overwrite({layout: whole}, self.loss_scale())
         self.forget([layout])
 
     def replace(self, layout: ShardLayout, whole: torch.Tensor) -> None:
@@ -181,7 +189,7 @@ class GradSource(Source):
     """One parameter's gradient, until the update or an assignment replaces it."""
 
     def __init__(self, values: GradValues, layout: ShardLayout) -> None:
-        self._values: GradValues | None = values
+        self._owner: GradValues | None = values
         self.layout, self.shape = layout, layout.shape
 
     @functools.cached_property
@@ -190,12 +198,12 @@ class GradSource(Source):
 
     @property
     def values(self) -> GradValues:
-        if self._values is None:
+        if self._owner is None:
             raise WindowError(f"This {self.name} was dropped before it was reduced. Keep a clone() of it instead.")
-        return self._values
+        return self._owner
 
     def expire(self) -> None:
-        self._values = None
+        self._owner = None
 
     def read(self) -> torch.Tensor:
         return self.values.whole(self.layout)
@@ -207,15 +215,18 @@ class GradSource(Source):
         self.values.keep(self.layout, whole)
 
     def rebind(self, lazy: LazyTensor, value: torch.Tensor) -> None:
-        self.values.view.disown(self.layout, lazy)
         lazy.become(value)
+
+    def disown(self, lazy: LazyTensor) -> None:
+        if self._owner is not None:
+            self._owner.view.disown(self.layout, lazy)
 
     def shortcut(self, call: Call) -> Any:
         op, first, values = call.op.overloadpacket, call.args[0], self.values
         if op in (aten.add_, aten.add) and type(_torch.current_node()) is _torch.AccumulateGrad:
             return self._receive_local(call)
         grads = first if isinstance(first, list) else [first]
-        layouts = [source.layout for each in grads if (source := _all_of(each)) and source._values is values]
+        layouts = [source.layout for each in grads if (source := _all_of(each)) and source._owner is values]
         if len(layouts) < len(grads):
             return NotImplemented
         if op in _NORMS:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .._torch import references_to
 from ..comm.ops import Kind, Op, Vote
 from ..lazy import LazyTensor, Placeholder, end_loans
 from ..reduction.layout import ShardLayout
@@ -17,7 +18,6 @@ from ..reduction.loose_shards import LooseShards
 from .access import Gradients
 from .grad_source import GradSource, GradValues
 from .param_grad_view import ParamGradView
-from .safe_functions import keep_their_meaning
 from .storage import InGrad
 from .window import Contents, Window
 
@@ -31,29 +31,32 @@ class LazyGradView(ParamGradView):
         self._loose = LooseShards.of(window.comm.group, window.comm.device)
         self._lazy: dict[ShardLayout, LazyTensor] = {}
         self._sources: dict[ShardLayout, weakref.ref[GradSource]] = {}
-        self._placeholders: dict[ShardLayout, tuple[Placeholder, torch.dtype | None]] = {}
+        self._placeholders: dict[ShardLayout, Placeholder] = {}
+        self._dtypes: dict[ShardLayout, torch.dtype] = {}  # that `.grad` must have once the lazy one is gone
         self._strays: set[ShardLayout] = set()  # autograd has put this rank's own gradient into `.grad`
         self._assigned: set[ShardLayout] = set()  # `.grad` has the program's own tensor, which the store follows
         self._held_anywhere: set[ShardLayout] = set()
-        self._is_stepping = False
-        keep_their_meaning()
+        self._is_stepping = self._has_shown = False
 
     def show(self, layouts: Iterable[ShardLayout] | None = None) -> None:
         window, shown = self.window, self._shown
         if not window.is_open:
             return
+        self._has_shown = True
+        self._strays = {layout for layout in self._strays if layout.param.grad is not None}
         used = self._reduced.used if window.contents is Contents.REDUCED else -1
         for layout in self._layouts if layouts is None else layouts:
-            if layout not in shown and used >> layout.index & 1 and layout not in self._withheld and _can_show(layout):
+            if layout not in shown and used >> layout.index & 1 and layout not in self._withheld:
                 self._show(layout)
 
     def step_aside(self, layout: ShardLayout) -> None:
         if self._shown.pop(layout, None) is None:
             return
         layout.param.grad = None
-        self._assigned.discard(layout)
-        if (dtype := self._placeholders[layout][1]) is not None:
-            layout.param.grad_dtype = dtype
+        if self._assigned:
+            self._assigned.discard(layout)
+        if self._dtypes and layout in self._dtypes:
+            layout.param.grad_dtype = self._dtypes.pop(layout)
 
     def start_afresh(self) -> None:
         super().start_afresh()
@@ -78,13 +81,16 @@ class LazyGradView(ParamGradView):
         self.show()
 
     def retire(self) -> None:
+        """Those that nobody refers to serve the next window too."""
         end_loans()
         self.withdraw()
-        self._lazy.clear()
-        for layout in self._held_anywhere.union(each for each, source in self._sources.items() if source() is not None):
+        held = self._held() if self._has_shown else []
+        for layout in self._held_anywhere.union(self._layouts[index] for index in held):
+            self._lazy.pop(layout, None)
             self._leave_source(layout)
-        for state in (self._sources, self._strays, self._held_anywhere):
-            state.clear()
+        self._strays.clear()
+        self._held_anywhere.clear()
+        self._has_shown = False
         self.values.forget(is_over=True)
 
     def withheld(self) -> set[int]:
@@ -151,21 +157,28 @@ class LazyGradView(ParamGradView):
             source.successor = kept
 
     def _show(self, layout: ShardLayout) -> None:
-        param = layout.param
-        if (known := self._placeholders.get(layout)) is None:
-            placeholder = Placeholder.of(layout.shape, torch.float32, self.window.comm.device)
-            known = self._placeholders[layout] = placeholder, None if param.dtype == torch.float32 else param.dtype
+        if not (param := layout.param).requires_grad or param.grad is not None:
+            return
         if (lazy := self._lazy.get(layout)) is None:
-            if (source := self._sources.get(layout, _nothing)()) is None:
-                self._sources[layout] = weakref.ref(source := GradSource(self.values, layout))
-            lazy = self._lazy[layout] = LazyTensor.of(source, known[0])
-        self._strays.discard(layout)
-        if known[1] is not None:
-            param.grad_dtype = None
-        param.grad = self._shown[layout] = lazy
+            lazy = self._make(layout)
+        if (dtype := param.grad_dtype) is not torch.float32 and dtype is not None:
+            self._dtypes[layout], param.grad_dtype = dtype, None
+        self._shown[layout] = lazy
+        try:
+            param.grad = lazy
+        except RuntimeError:  # a quantized weight stays empty, and offloading can move one away
+            self.step_aside(layout)
+
+    def _make(self, layout: ShardLayout) -> LazyTensor:
+        if (source := self._sources.get(layout, _nothing)()) is None:
+            self._sources[layout] = weakref.ref(source := GradSource(self.values, layout))
+        if layout not in self._placeholders:
+            self._placeholders[layout] = Placeholder.of(layout.shape, torch.float32, self.window.comm.device)
+        lazy = self._lazy[layout] = LazyTensor.of(source, self._placeholders[layout])
+        return lazy
 
     def _held(self) -> list[int]:
-        """Those that the program refers to. A wrong answer costs a copy, or makes a later lone read an error."""
+        """Those that the program refers to, from Python or from C++."""
         lazy, once, count = self._lazy, sys.getrefcount(_PROBE[0]), sys.getrefcount
         return [
             layout.index
@@ -173,7 +186,9 @@ class LazyGradView(ParamGradView):
             if (
                 source() is not None
                 if layout not in lazy
-                else count(lazy[layout]) > once + 2 * (layout in self._shown) or count(source()) > once
+                else count(lazy[layout]) > once + 2 * (is_shown := layout in self._shown)
+                or count(source()) > once
+                or references_to(lazy[layout]) > 1 + is_shown
             )
         ]
 
@@ -210,9 +225,3 @@ _PROBE = [object()]  # referred to once
 
 def _nothing() -> None:
     return None
-
-
-def _can_show(layout: ShardLayout) -> bool:
-    """A quantized weight stays empty, and offloading can move one away."""
-    param = layout.param
-    return param.requires_grad and param.grad is None and param.shape == layout.shape

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -70,14 +71,15 @@ class Window:
         self.reducer.add(layouts)
         this = weakref.ref(self)  # the garbage collector does not see through a tensor's hooks
 
-        def hook(param: torch.Tensor) -> None:
+        def hook(index: int, param: torch.Tensor) -> None:
             if (window := this()) is not None and param.grad is not None:
-                window.receive(window.layout_of[id(param)])
+                window.receive(window.layouts[index])
 
         for layout in layouts:
             self.layout_of[id(layout.param)] = layout
             with hookable(layout.param):
-                self._autograd_hooks.add_hook(layout.param.register_post_accumulate_grad_hook(hook))
+                handle = layout.param.register_post_accumulate_grad_hook(functools.partial(hook, layout.index))
+            self._autograd_hooks.add_hook(handle)
 
     def detach(self) -> None:
         """No more gradients will come. Those that are reduced can still be read."""
@@ -105,10 +107,7 @@ class Window:
         """Autograd has added to the parameter's `.grad`."""
         if may_be_in_function_forward() and self.phases.owns_grad() and self._put_off(layout):
             return
-        grad, phases = layout.param.grad, self.phases
-        if grad is not None and not grad.numel() and layout.numel and phases.owns_grad():
-            self.fail(f"{layout.name} was used while it was empty. Call engine.grads.discard(), and use full_param.")
-        if not phases.has_pass():
+        if not (phases := self.phases).has_pass():
             self.on_stray_gradient(layout)
             if not phases.has_pass():
                 return

@@ -5,21 +5,21 @@ import collections
 import contextlib
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from .tensor import Call, LazyTensor
 
 _lenders: dict["Source", None] = {}
 _just_returned: collections.deque[torch.Tensor] = collections.deque(maxlen=2)  # their addresses may still be in use
 
 
 class Source(abc.ABC):
-    """The storage of one whole tensor, of which each rank keeps a shard."""
+    """The storage of one whole tensor, of which each rank keeps a shard.
+
+    Its methods get a `Call`, or a `LazyTensor`.
+    """
 
     name: str
     shape: torch.Size
@@ -31,7 +31,7 @@ class Source(abc.ABC):
         """Returns the whole tensor, contiguous, and not to be written to."""
 
     @abc.abstractmethod
-    def editing(self, call: "Call", needs_values: bool) -> contextlib.AbstractContextManager[torch.Tensor]:
+    def editing(self, call: Any, needs_values: bool) -> contextlib.AbstractContextManager[torch.Tensor]:
         """On all ranks. Yields the whole tensor, and keeps what is written to it."""
 
     def keep(self, whole: torch.Tensor) -> None:
@@ -39,13 +39,17 @@ class Source(abc.ABC):
         if not whole.equal(self.read()):
             raise self.cannot("a write through data_ptr() or by a collective")
 
-    def shortcut(self, call: "Call") -> Any:
+    def shortcut(self, call: Any) -> Any:
         """Runs a call whose first tensor is this one's without gathering, or returns `NotImplemented`."""
         return NotImplemented
 
-    def rebind(self, lazy: "LazyTensor", value: torch.Tensor) -> None:
+    def rebind(self, lazy: Any, value: torch.Tensor) -> None:
         """Carries out `lazy.data = value`."""
         raise self.cannot("an assignment to the `.data`")
+
+    def disown(self, lazy: Any) -> None:
+        """It is about to change its shape or its storage in place."""
+        return
 
     def cannot(self, what: str) -> UnsupportedError:
         return UnsupportedError(

@@ -55,6 +55,7 @@ class Call:
         self._leaves = _leaves([*args, *kwargs.values()])
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         self.lazy = [tensor for tensor in self.tensors if isinstance(tensor, LazyTensor)]
+        self.sources = [lazy.source for lazy in self.lazy]  # a read in a pass can turn a parameter into a plain one
 
     def written(self) -> list["LazyTensor"]:
         outputs = _outputs_of(self.op)
@@ -140,10 +141,11 @@ class LazyTensor(torch.Tensor):
     def gathered(self) -> torch.Tensor:
         """Returns its values, not to be written to."""
         threads.claim()
-        return self.within(source.read() if (source := self.source).loan is None else source.loan)
+        return LazyTensor.within(self, source.read() if (source := self.source).loan is None else source.loan)
 
     def become(self, value: torch.Tensor) -> None:
         """Leaves its source for the storage of `value`, as an assignment to `.data` has it."""
+        self.source.disown(self)
         with _torch.without_dispatch():
             _torch.DATA.__set__(self, value)
         if isinstance(value, LazyTensor):
@@ -244,6 +246,7 @@ def _change_geometry(op: Any, args: Any, kwargs: Any) -> Any:
         return first
     if op.overloadpacket not in _RESHAPE_IN_PLACE or isinstance(first, nn.Parameter):
         raise Call(op, args, kwargs).lazy[0].source.cannot(str(op))
+    first.source.disown(first)
     return _without_values(op, args, kwargs)
 
 
@@ -253,7 +256,7 @@ def _run(call: Call) -> Any:
         return op(*call.args, **call.kwargs)
     threads.claim()
     written = dict.fromkeys(lazy.source for lazy in call.written())
-    sources = dict.fromkeys(lazy.source for lazy in call.lazy)
+    sources = dict.fromkeys(call.sources)
     for source in sources:
         if source.loan is not None:
             source.end_loan() if source in written else source.keep(source.loan)
@@ -266,7 +269,7 @@ def _run(call: Call) -> Any:
     wholes = {source: source.read() for source in sources if source not in written}
     with contextlib.ExitStack() as write_back:
         for source in written:
-            first, *others = (lazy for lazy in call.lazy if lazy.source is source)
+            first, *others = (lazy for lazy, own in zip(call.lazy, call.sources, strict=True) if own is source)
             needs_values = bool(others) or op.overloadpacket not in _OVERWRITE or not first.is_all
             wholes[source] = write_back.enter_context(source.editing(call, needs_values))
         return _run_on(call, wholes)
@@ -275,7 +278,7 @@ def _run(call: Call) -> Any:
 def _communicate(call: Call) -> Any:
     """A collective of the program's. Its schema does not say what it writes, and only some ranks may come to it."""
     threads.claim()
-    wholes = {lazy.source: lazy.source.lend() for lazy in call.lazy}
+    wholes = {source: source.lend() for source in call.sources}
     result = _run_on(call, wholes)
     _torch.await_work(result[-1] if isinstance(result, tuple) else result)
     for source in wholes:
@@ -284,12 +287,13 @@ def _communicate(call: Call) -> Any:
 
 
 def _run_on(call: Call, wholes: dict[Source, torch.Tensor]) -> Any:
-    plain = {id(lazy): lazy.within(wholes[lazy.source]) for lazy in call.lazy}
-    args, kwargs = _torch.tree_map_only(LazyTensor, lambda lazy: plain[id(lazy)], (call.args, call.kwargs))
+    pairs = list(zip(call.lazy, call.sources, strict=True))
+    plain = {id(lazy): LazyTensor.within(lazy, wholes[source]) for lazy, source in pairs}
+    args, kwargs = _torch.tree_map_only(torch.Tensor, lambda each: plain.get(id(each), each), (call.args, call.kwargs))
     result = call.op(*args, **kwargs)
-    for lazy in call.lazy:
+    for lazy, source in pairs:
         if plain[id(lazy)].shape != lazy.shape:
-            raise lazy.source.cannot(f"the resizing by {call.op}")
+            raise source.cannot(f"the resizing by {call.op}")
     lazy_of = {id(plain[id(lazy)]): lazy for lazy in call.lazy}
     return _torch.tree_map_only(torch.Tensor, lambda tensor: lazy_of.get(id(tensor), tensor), result)
 

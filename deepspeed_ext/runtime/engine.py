@@ -34,6 +34,7 @@ from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
 from .parts import Training, build_training
 from .probing import probing
+from .safe_functions import keep_their_meaning
 from .sampling import sampling, watch_samples
 from .stock_path import feature_with_own_path
 
@@ -76,6 +77,7 @@ class Engine(DeepSpeedEngine):
         self._stock_feature = feature_with_own_path(self._adapter)
         if self._stock_feature is None:
             self._support_torch_style_backward = True
+            keep_their_meaning()
             try:
                 adopt = functools.partial(builder.adopt, builder.give_back_parameters())
                 self._training = build_training(self._adapter, settings, adopt, self._patches)

@@ -68,9 +68,9 @@ def take_over_parameters(
     names = {param: name for name, param in model.named_parameters()}
 
     def take_charge() -> None:
+        fetcher.take_charge(names, is_lazy)
         offload._register_deepspeed_module(model)
         watch_parameters(model, fetcher, patches)
-        fetcher.take_charge(names, is_lazy)
 
     patches.set(offload, "__class__", ParameterOffload)
     patches.set(offload, "fetcher", fetcher)

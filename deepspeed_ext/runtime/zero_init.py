@@ -10,8 +10,9 @@ from deepspeed.runtime.zero import DeepSpeedTensorOverride, partition_parameters
 from ..config.reader import load_config
 from ..config.settings import read_settings
 from ..patching import Patches, replaced
+from ..zero3.lazy_weight import weight_of
 from ..zero3.linear import use_torchs_own
-from ..zero3.weight import Weight, emptied
+from ..zero3.weight import emptied
 from .constructors import LateRounding, also_from_data
 from .from_pretrained import complete_loader
 
@@ -54,6 +55,6 @@ class Init(partition_parameters.Init):
 
     def _cover(self, module: torch.nn.Module) -> None:
         for name, param in module.named_parameters(recurse=False) if self._gathers_on_use else ():
-            if hasattr(param, "ds_id") and not (weight := Weight.of(param)).is_lazy:
+            if hasattr(param, "ds_id") and not (weight := weight_of(param)).is_lazy:
                 weight.access.name = f"the {name} of a {type(module).__name__}"
                 weight.make_lazy()

@@ -8,7 +8,6 @@ for inputs that need no gradient.
 
 import collections
 import contextlib
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -16,9 +15,9 @@ from typing import Any
 
 import torch
 
-from .._torch import after_this_backward, graph_task, inside_autograd
+from .._torch import after_this_backward, graph_task, inside_autograd, next_node_number
 from ..comm.context import CommContext
-from ..comm.ops import Kind, Op
+from ..comm.ops import Kind, Op, Vote
 from ..comm.schedule import Schedules
 from ..gradients.window import Window
 from ..lazy import end_loans
@@ -31,14 +30,14 @@ from .program_reads import ProgramReads
 from .trace import Limits, Trace, Use
 from .units import Call, Unit
 from .wants import Need
-from .weight import CACHED, PARTITIONED, WHOLE, emptied
-from .zero_param import ZeroParam
+from .weight import CACHED, WHOLE, emptied
+from .zero_param import ZeroParam, mask_of
 
 _MOST_FORWARDS = 3  # before one backward, that are told apart
 
 
 class Fetcher:
-    """Owns the calls under way, and counts them as users. `window` gives the one that receives the gradients now."""
+    """Owns the calls under way, and what they hold. `window` gives the one that receives the gradients now."""
 
     def __init__(
         self,
@@ -53,13 +52,12 @@ class Fetcher:
         self.reads = ProgramReads(gatherer, lambda: bool(self.calls) or inside_autograd())
         self._forwards = 0  # outermost calls with a graph, since the last backward
         self._unopened: Call | None = None  # the outermost call, until it needs the other ranks
-        self.calls: list[Call] = []  # the forward passes under way, outermost first
+        self._holds, self._sets, self.calls = gatherer.holds, gatherer.sets, gatherer.holds.calls
         self._traces: dict[Hashable, Trace] = collections.defaultdict(Trace)
         self._trace, self._trace_began_with = Trace(), None  # type: Trace, Unit | None
         self._clock = itertools.count()
         self._in_backward: dict[int, list[Call]] = {}  # by autograd's graph task
-        self._pinned: dict[ZeroParam, None] = {}
-        self._recomputed: list[ZeroParam] = []
+        self._pinned = self._recomputed = 0
         self._recomputing = False  # since backward last reached a module
         self._is_probing = False
 
@@ -78,38 +76,40 @@ class Fetcher:
                 access.engines_provider = None
                 each.weight.free() if each.weight.state is CACHED else None
 
-    def begin_forward(self, unit: Unit, params: list[ZeroParam]) -> None:
-        call = Call(
-            unit, [], torch.is_grad_enabled(), next(self._clock), handling=None if self.calls else sys.exc_info()[1]
-        )
+    def begin_forward(self, unit: Unit, mask: int) -> None:
+        handling = None if self.calls else sys.exc_info()[1]
+        call = Call(unit, torch.is_grad_enabled(), next(self._clock), next_node_number(), handling, self.begin_backward)
         if inside_autograd():
             self._note_recomputation()
         elif not self.calls:
             self._tidy_up(unit)
             self._unopened = call
         self.calls.append(call)
-        if params:
-            self._use(call, (unit, "forward"), params)
+        if mask:
+            call.mask = mask
+            self._acquire((unit, "forward"), mask, 0)
 
     def reach_for(self, param: ZeroParam) -> None:
         """The running module reads a parameter that is not held for it."""
-        self._use(self.calls[-1], param, [param])
+        before = (call := self.calls[-1]).mask
+        call.mask |= param.bit
+        self._acquire(param, param.bit, before)
 
-    def keep_for(self, call: Call, params: list[ZeroParam]) -> None:
+    def keep_for(self, call: Call, mask: int) -> None:
         """The call has come by these in another way, and its backward will need them too."""
-        fresh = [each for each in params if each not in call.params]
-        _hold(fresh)
-        call.params += fresh
+        self._holds.extend(call.mask, mask)
+        call.mask |= mask
 
     def end_forward(self) -> None:
         call = self.calls.pop()
         call.end = next(self._clock)
         if is_recomputed := inside_autograd():
             # A checkpoint keeps a frozen weight itself rather than its data, and compares shapes when it is through.
-            frozen = [each for each in call.params if not each.param.requires_grad or self._is_probing]
-            _hold(frozen)
-            self._recomputed += frozen
-        self._release(call.params)
+            params = self._sets.of(call.mask).params
+            frozen = mask_of(each for each in params if not each.param.requires_grad or self._is_probing)
+            self._holds.extend(self._recomputed, frozen)
+            self._recomputed |= frozen
+        self._release(call.mask)
         handling, call.handling = call.handling, None
         if self.calls or is_recomputed:
             return
@@ -124,42 +124,39 @@ class Fetcher:
 
     def begin_backward(self, call: Call) -> None:
         task = graph_task()
-        if task not in self._in_backward:
+        if (running := self._in_backward.get(task)) is None:
             if not self._in_backward:
                 self._begin_outermost_backward()
-            self._in_backward[task] = []
+            running = self._in_backward[task] = []
             after_this_backward(lambda: self._end_backward(task))
-        running = self._in_backward[task]
         if call in running:
             return
         self._recomputing = False
         while running and running[-1].start > call.end:  # see Note [Release in backward]
-            self._release(running.pop().params)
-        if not call.params:
+            self._release(running.pop().mask)
+        if not (mask := call.mask):
             return
-        if not running or not _are_held(call.params):
-            params = call.params + call.unit.persistent
+        if not running or mask & ~self._holds.mask:
+            params = self._sets.of(mask | call.unit.persistent).params
             self._window().pace(sum([each.numel for each in params if each.param.requires_grad]))
         running.append(call)
-        self._acquire((call.unit, "backward"), call.params)
+        self._acquire((call.unit, "backward"), mask, 0)
         if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
-            self.pin(call.params)
+            self.pin(mask)
 
-    def pin(self, params: list[ZeroParam]) -> None:
+    def pin(self, mask: int) -> None:
         """Keep whole parameters so until the update, or the end of the probe: any backward till then may need them."""
-        fresh = [each for each in params if each not in self._pinned]
-        self._pinned.update(dict.fromkeys(fresh))
-        _hold(fresh)
+        self._holds.extend(self._pinned, mask)
+        self._pinned |= mask
 
     def release_all(self) -> None:
         """Partition everything but the persistent parameters."""
-        for state in (self._in_backward, self._pinned, self._recomputed):
-            state.clear()
-        self._forwards, self._trace_began_with = 0, None
+        self._in_backward.clear()
+        self._holds.clear()
+        self._pinned = self._recomputed = self._forwards = 0
+        self._trace_began_with = None
         self.gatherer.await_all()
-        for each in self.gatherer.params:
-            each.users = 0
-        self.gatherer.evict(each for each in self.gatherer.params if not each.is_persistent)
+        self.gatherer.evict(self.gatherer.fetched)
 
     def keep_writes(self) -> None:
         """Brings the partitions up to date with all that the program has written."""
@@ -169,7 +166,7 @@ class Fetcher:
     def note_stored(self, param: Any, is_whole_too: bool) -> None:
         """A partition has been written to, and with `is_whole_too` all of the parameter, if that is whole."""
         if (each := self.gatherer.of[param]).weight.state is CACHED:
-            self.gatherer.evict([each])
+            self.gatherer.evict(each.bit)
         elif is_whole_too:
             self.persistent.mark_alike([each])
 
@@ -195,13 +192,13 @@ class Fetcher:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For a probe, which gets traces of its own."""
-        with replaced(self, _trace=Trace(), _trace_began_with=None, _forwards=0, _pinned={}, _is_probing=True):
+        with replaced(self, _trace=Trace(), _trace_began_with=None, _forwards=0, _pinned=0, _is_probing=True):
             try:
                 yield
             finally:
                 for task in list(self._in_backward):  # left by a backward that raised
                     self._end_task(task)
-                self._release(list(self._pinned))
+                self._release(self._pinned)
                 self._evict_unused()
 
     def forget(self) -> None:
@@ -225,9 +222,9 @@ class Fetcher:
 
     def _cover_all(self) -> None:
         """The program's own code follows. Which weights this rank still has must make no difference to it."""
-        for each in self.gatherer.live:
-            if each.weight.state is WHOLE and not is_gathered_by_user(each.param):
-                each.weight.cover()
+        for weight in self._sets.of(self.gatherer.live).weights:
+            if weight.state is WHOLE and not is_gathered_by_user(weight.param):
+                weight.cover()
 
     def _open_pass(self, unit: Unit) -> None:
         """Not before the first use: a rank may run the model alone while the program has all of it gathered."""
@@ -245,9 +242,9 @@ class Fetcher:
         self._forwards, self._trace_began_with = 0, None
         self._take_from_program()
         self.persistent.restore()
-        for each in self._pinned:  # nothing will announce their use
-            if each.weight.state is CACHED:
-                each.weight.uncover()
+        for weight in self._sets.of(self._pinned).weights:  # nothing will announce their use
+            if weight.state is CACHED:
+                weight.uncover()
         if not self._window().phases.has_pass() and not self.calls and not self._is_probing:
             self._rank_sync.begin_backward(self._schedules, Op(Kind.BACKWARD), 0, reduces=False)  # `autograd.grad`
 
@@ -262,12 +259,12 @@ class Fetcher:
             self._release_recomputed()
 
     def _release_recomputed(self) -> None:
-        recomputed, self._recomputed = self._recomputed, []
+        recomputed, self._recomputed = self._recomputed, 0
         self._release(recomputed)
 
     def _end_task(self, task: int) -> None:
         for call in self._in_backward.pop(task, ()):
-            self._release(call.params)
+            self._release(call.mask)
         if not self._in_backward:
             self._recomputing = False
             self._release_recomputed()
@@ -276,62 +273,51 @@ class Fetcher:
                 self._evict_unused()  # what was prefetched for a path that this pass did not take
                 self._cover_all()
 
-    def _use(self, call: Call, key: Hashable, params: list[ZeroParam]) -> None:
-        call.params += params
-        announce = functools.partial(self.begin_backward, call)
-        self._acquire(key, params)
-        for each in params:
-            if each.users == 1 or each.announce_backward is None:
-                each.announce_backward = announce
-
-    def _acquire(self, key: Hashable, params: list[ZeroParam]) -> None:
-        missing = [each.numel for each in params if each.weight.state is PARTITIONED and each.arrival is None]
-        is_covered = not missing and (_are_held(params) or all(is_gathered_by_user(each.param) for each in params))
-        _hold(params)
-        if is_covered:
-            return
+    def _acquire(self, key: Hashable, mask: int, beside: int) -> None:
+        """Makes the parameters whole, and holds them together with those that the holder has `beside` them."""
+        gatherer, params, holds = self.gatherer, self._sets.of(mask), self._holds
+        missing, was_held = mask & ~gatherer.live, not mask & ~holds.mask
+        holds.extend(beside, mask) if beside else holds.add(mask)
+        if not missing and (was_held or all(is_gathered_by_user(each.param) for each in params.params)):
+            return gatherer.bring(params, 0, 0, Need.PROGRAM, Vote.READS)
         if self._unopened is not None:
             self._open_pass(self._unopened.unit)
-        trace, gatherer, limits = self._trace, self.gatherer, self.limits
-        need = Need.DETOUR if trace.is_detour(key) else Need.BACKWARD if inside_autograd() else Need.FORWARD
+        trace, limits, is_backward = self._trace, self.limits, inside_autograd()
+        need = Need.DETOUR if trace.is_detour(key) else Need.BACKWARD if is_backward else Need.FORWARD
         if trace.visit(Use(key, params)):
-            self._release_unless_needed_soon([each for each in gatherer.live if not each.users])
-        room = limits.live - gatherer.live_numel - sum(missing)
+            self._release_unless_needed_soon(gatherer.live & ~holds.mask)
+        room = limits.live - gatherer.live_numel - self._sets.of(missing).numel
         if room < 0:
             self._make_room(-room)
-        trains = inside_autograd() or any(call.has_graph for call in self.calls)
-        gatherer.fetch(params, need, trace.to_prefetch(limits, room), trains)
+        trains = is_backward or self.calls[0].has_graph or any(call.has_graph for call in self.calls)
+        ahead = trace.to_prefetch(limits, room, gatherer.live | mask, self._sets)
+        gatherer.bring(params, missing, ahead, need, Vote.NONE if trains else Vote.READS)
         gatherer.transport.read_ahead(trace.upcoming)
 
     def _make_room(self, numel: int) -> None:
         """What has been whole the longest goes first: backward comes back to it last."""
-        for each in [each for each in self.gatherer.live if not each.users and each.arrival is None]:
-            self.gatherer.evict([each])
-            if (numel := numel - each.numel) <= 0:
-                return
+        leaving = 0
+        for each in self.gatherer.oldest_first():
+            if not each.bit & self._holds.mask:
+                leaving |= each.bit
+                if (numel := numel - each.numel) <= 0:
+                    break
+        self.gatherer.evict(leaving)
 
-    def _release(self, params: list[ZeroParam]) -> None:
-        for each in params:
-            each.users -= each.users > 0
-        if unused := [each for each in params if not each.users and not each.is_persistent]:
-            self._release_unless_needed_soon(unused)
-            for each in unused:  # before the next gather, which other ranks may ask for
-                if each.weight.state is WHOLE:
-                    each.weight.keep_writes()
+    def _release(self, mask: int) -> None:
+        self._holds.remove(mask)
+        if (unused := mask & ~self._holds.mask) and (staying := self._release_unless_needed_soon(unused)):
+            for weight in self._sets.of(staying).weights:  # before the next gather, which other ranks may ask for
+                if weight.state is WHOLE:
+                    weight.keep_writes()
 
-    def _release_unless_needed_soon(self, params: list[ZeroParam]) -> None:
+    def _release_unless_needed_soon(self, mask: int) -> int:
+        """Returns those that stay."""
         within = self.limits.reuse_distance if self.gatherer.live_numel <= self.limits.live else 0
-        if unneeded := self._trace.not_needed_soon(params, within):
-            self.gatherer.evict(unneeded)
+        staying = mask & self._trace.needed_soon(within)
+        if staying != mask:
+            self.gatherer.evict(mask & ~staying)
+        return staying
 
     def _evict_unused(self) -> None:
-        self.gatherer.evict([each for each in self.gatherer.live if not each.users])
-
-
-def _hold(params: list[ZeroParam]) -> None:
-    for each in params:
-        each.users += 1
-
-
-def _are_held(params: list[ZeroParam]) -> bool:
-    return all(each.users and each.is_whole for each in params)
+        self.gatherer.evict(self.gatherer.live & ~self._holds.mask)

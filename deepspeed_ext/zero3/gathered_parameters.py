@@ -18,9 +18,8 @@ from ..patching import Patches
 from . import disk
 from .fetcher import Fetcher
 from .params import ZERO_PARAM
-from .wants import Need
 from .weight import WHOLE
-from .zero_param import ZeroParam
+from .zero_param import ZeroParam, mask_of
 
 
 def redirect(fetcher: Fetcher, rank_sync: RankSync, patches: Patches) -> None:
@@ -41,7 +40,7 @@ def _all_gather(
     end_loans()
     listed = [ours[param] for param in params if param in ours]
     fetcher.persistent.keep_writes([each for each in listed if each.is_persistent])  # the block's end drops writes
-    fetcher.gatherer.fetch(listed, Need.PROGRAM)
+    fetcher.gatherer.fetch(listed)
     if others := [param for param in params if param not in ours]:
         others[0].all_gather(others)
     return None
@@ -69,10 +68,10 @@ def _partition(
     for param in params:
         disk.prepare_to_partition(param, is_written)
         stock([param], *args, **kwargs)
-    gatherer.evict([each for each in listed if not each.is_whole])
+    gatherer.evict(mask_of(each for each in listed if not each.is_whole))
     if is_written:
         gatherer.transport.served.publish()
     for each, whole in alike:
         each.weight.install(whole, is_copy=not shares_storage(whole, each.partition))
     fetcher.persistent.mark_alike(persistent)
-    gatherer.fetch(persistent, Need.PROGRAM)
+    gatherer.fetch(persistent)

@@ -1,22 +1,24 @@
 """Makes ZeRO-3 parameters whole, with the other ranks or without them, and partitions them again."""
 
+import collections
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import new_empty, shares_storage
+from .._torch import new_empty
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Agreed, Kind, Op, Vote
 from ..comm.schedule import Entry, Launcher
 from ..errors import RankMismatchError
 from ..reduction.bucket import Bucket
-from ..reduction.reducer import set_bits
 from . import disk
+from .param_set import ParamSet, ParamSets
 from .params import is_gathered_by_user
 from .transport import Finish, Transport, plain_tensors
+from .units import Holds
 from .wants import Choice, Need, Wants, pack, unpack, whom_to_serve
 from .weight import CACHED, PARTITIONED, WHOLE
 from .zero_param import Route, ZeroParam, mask_of
@@ -24,92 +26,124 @@ from .zero_param import Route, ZeroParam, mask_of
 _FIELD_OF = {need: Wants._fields.index(need.name.lower()) for need in Need}
 
 
+class _Batch(NamedTuple):
+    """The parameters of one collective, in its bucket's order."""
+
+    bucket: Bucket
+    mask: int
+    params: list[ZeroParam]
+
+
 class ParamGatherer:
-    """Owns the gathers in flight, and the count of what is whole. It is a `Supplier` to its `RankSync`."""
+    """Owns the gathers in flight, and the count of what is gathered. It is a `Supplier` to its `RankSync`.
+
+    Sets of parameters are bit sets.
+    """
 
     def __init__(self, params: list[Any], comm: CommContext, bucket_size: int) -> None:
-        self._comm, self._rank_sync = comm, comm.rank_sync
-        self.params = [ZeroParam(param, index, comm.device) for index, param in enumerate(params)]
-        self.of = {each.param: each for each in self.params}
+        self._comm, self._rank_sync, self.holds = comm, comm.rank_sync, Holds()
+        self.params = [ZeroParam(param, index, comm.device, self.holds) for index, param in enumerate(params)]
+        self.of, self.sets = {each.param: each for each in self.params}, ParamSets(self.params)
         self.persistent = [each for each in self.params if each.is_persistent]
-        self.live: dict[ZeroParam, bool] = {}  # gathered or on their way, but for the persistent
-        self.live_numel = 0
+        self.fetched = mask_of(each for each in self.params if not each.is_persistent)
+        self.live = self.live_numel = 0  # gathered or on their way, but for the persistent
         self.transport = Transport(self.params, comm, bucket_size)
-        self._arrivals: dict[object, Wait] = {}
+        self._by_age: collections.deque[int] = collections.deque()  # what has become live; some may be gone since
+        self._arrivals: dict[int, Wait] = {}
+        self._arriving = 0
         self._wanted = 0  # by the `fetch` under way. What else a gather brings is dropped.
         self._stream: Any = None  # on which whole parameters were last allocated
-        self._routes = {route: mask_of([each for each in self.params if each.route is route]) for route in Route}
-        self._local = mask_of([each for each in self.params if not each.numel or each.layout.group.size == 1])
+        self._routes = {route: mask_of(each for each in self.params if each.route is route) for route in Route}
+        self._theirs = ~self._routes[Route.OURS]
+        self._local = mask_of(each for each in self.params if not each.numel or each.layout.group.size == 1)
         self._plan = functools.lru_cache(maxsize=2048)(self._make_plan)
         self.op, self.want_bits = Op(Kind.GATHER, engine=comm.engine_number), len(Wants._fields) * len(params)
         self.launcher = Launcher(lambda agreed: self._plan(agreed.members), self._start)
         self._rank_sync.suppliers.add(self)
 
-    def fetch(
-        self, params: Sequence[ZeroParam], need: Need, ahead: Iterable[ZeroParam] = (), trains: bool = False
-    ) -> None:
-        """Returns once `params` are whole. Those `ahead` set out too, if that suits the other ranks."""
-        needed = _missing(params)
-        early = _missing(ahead) & ~needed
-        if needed or early:
-            self._wanted = needed | early
+    def fetch(self, params: Iterable[ZeroParam]) -> None:
+        """Makes them whole for the program's own eyes."""
+        listed = self.sets.of(mask_of(params))
+        self.bring(listed, self._missing(listed), 0, Need.PROGRAM, Vote.READS)
+
+    def bring(self, params: ParamSet, needed: int, ahead: int, need: Need, votes: Vote) -> None:
+        """Returns once `params` are whole, of which `needed` are missing. Those `ahead` may set out too."""
+        if needed or ahead:
+            self._wanted = needed | ahead
             try:
                 with plain_tensors():
-                    self._request(needed, need, Vote.NONE if trains else Vote.READS)
+                    self._request(needed, need, votes)
             finally:
                 self._wanted = 0
-        for each in params:
-            if each.arrival is not None:
-                each.arrival()
-            if each.weight.state is CACHED:
-                each.weight.uncover()
+        if params.mask & self._arriving:
+            self._await(params.mask)
+        for weight in params.weights:
+            if weight.state is CACHED:
+                weight.uncover()
+            elif weight.state is PARTITIONED:  # it counted as live, but something has freed it since
+                return self.bring(params, self._missing(params), 0, need, votes)
 
     def adopt(self, each: ZeroParam, whole: torch.Tensor) -> None:
         """The weight has come in another way."""
         each.weight.install(whole)
-        self._note_coming([each])
+        self._note_coming(each.bit)
 
     def await_all(self) -> None:
-        while self._arrivals:
-            next(iter(self._arrivals.values()))()
+        self._await(self._arriving)
         self.transport.drop_early_reads()
 
-    def evict(self, params: Iterable[ZeroParam]) -> None:
-        stream = self._comm.streams.current()
-        live, is_other_stream = self.live, stream != self._stream
-        with plain_tensors():
-            for each in params:
-                if each.arrival is not None:
-                    each.arrival()
-                if is_gathered_by_user(param := each.param):
-                    continue
-                if live.pop(each, False):
-                    self.live_numel -= each.numel
-                if (weight := each.weight).state is PARTITIONED:
-                    continue
-                if weight.state is WHOLE:
-                    weight.keep_writes()
-                if is_other_stream and not weight.whole.is_cpu:
-                    weight.unwatch().record_stream(stream)
-                if each.route is Route.OURS or weight.state is CACHED:
-                    weight.free()
-                else:
-                    param.partition()
+    def evict(self, mask: int) -> None:
+        if mask & self._arriving:
+            self._await(mask)
+        stream, gone = self._comm.streams.current(), mask & self.live
+        is_plain = not mask & self._theirs and stream == self._stream
+        for weight in self.sets.of(mask).weights:
+            if weight.state is PARTITIONED:
+                continue
+            if is_gathered_by_user(weight.param):
+                gone &= ~self.of[weight.param].bit
+                continue
+            if weight.state is WHOLE:
+                weight.keep_writes()
+            weight.free() if is_plain else self._evict_with_care(self.of[weight.param], stream)
+        self.live &= ~gone
+        self.live_numel -= self.sets.of(gone).numel
+        if not self.live:
+            self._by_age.clear()
+
+    def oldest_first(self) -> Iterator[ZeroParam]:
+        """The live parameters that have arrived."""
+        seen, masks = 0, []
+        for mask in reversed(self._by_age):
+            masks.append(mask & self.live & ~seen)
+            seen |= mask
+        self._by_age = collections.deque(filter(None, reversed(masks)))
+        return (each for mask in list(self._by_age) for each in self.sets.of(mask & ~self._arriving).params)
 
     def refresh(self, persistent: list[Any]) -> None:
         """After an update, on all ranks: brings persistent parameters up to date with their partitions, in place."""
-        params = [each for param in persistent if (each := self.of[param]).numel and not _is_its_partition(each)]
+        params = [each for each in map(self.of.__getitem__, persistent) if not each.weight.is_its_partition]
+        mask, theirs = mask_of(each for each in params if each.numel), self._routes[Route.DEEPSPEEDS]
         with plain_tensors():
-            for bucket in self._plan(mask_of(params) & ~self._routes[Route.DEEPSPEEDS]):
-                members = self._params_of(bucket)
+            for bucket, _, members in self._plan(mask & ~theirs):
                 for each in members:
                     if (weight := each.weight).state is PARTITIONED:  # ranks can differ in that
                         weight.install(new_empty(each.layout.comm_dtype, weight.home, weight.shape))
                 self.transport.start_flat(bucket)([each.weight.whole for each in members])
                 for each in members:
                     each.weight.watch_again()
-        self.evict(each for each in params if each.route is Route.DEEPSPEEDS)
+        self.evict(mask & theirs)
         self.transport.served.publish()
+
+    def _evict_with_care(self, each: ZeroParam, stream: Any) -> None:
+        weight = each.weight
+        with plain_tensors():
+            if stream != self._stream and not weight.whole.is_cpu:
+                weight.unwatch().record_stream(stream)
+            weight.free() if each.route is Route.OURS or weight.state is CACHED else each.param.partition()
+
+    def _missing(self, params: ParamSet) -> int:
+        return mask_of(each for each in params.params if each.weight.state is PARTITIONED) & ~self._arriving
 
     # Agreeing with the other ranks
 
@@ -124,7 +158,7 @@ class ParamGatherer:
 
     def _request(self, needed: int, need: Need, votes: Vote) -> None:
         rank_sync = self._rank_sync
-        if needed & self._routes[Route.DEEPSPEEDS]:  # which no rank can read alone
+        if needed & self._theirs and needed & self._routes[Route.DEEPSPEEDS]:  # which no rank can read alone
             votes |= Vote.PATIENT
         if local := self._wanted & self._local:
             self._make_whole_here(local)
@@ -153,24 +187,25 @@ class ParamGatherer:
     def _wants(self, needed: int, need: Need) -> int:
         fields = list(Wants(ahead=self._wanted & ~needed))
         fields[_FIELD_OF[need]] = needed
-        if theirs := self._wanted & ~self._routes[Route.OURS]:
+        if theirs := self._wanted & self._theirs:
             fields[-1] = mask_of([each for each in self._listed(theirs) if each.has_secondary])
         return pack(fields, len(self.params))
 
-    def _make_plan(self, members: int) -> list[Bucket]:
+    def _make_plan(self, members: int) -> list[_Batch]:
         needed, ahead, _ = unpack(members, len(self.params), len(Choice._fields))
         runs_backward = 0 < ahead < needed
-        return self.transport.buckets(self._listed(needed) + self._listed(ahead)[:: -1 if runs_backward else 1])
+        buckets = self.transport.buckets(self._listed(needed) + self._listed(ahead)[:: -1 if runs_backward else 1])
+        listed = ([self.params[layout.index] for layout in bucket.layouts] for bucket in buckets)
+        return [_Batch(bucket, mask_of(params), params) for bucket, params in zip(buckets, listed, strict=True)]
 
     # Gathering
 
-    def _start(self, bucket: Bucket) -> None:
-        members = self._params_of(bucket)
-        kept = [each for each in members if each.bit & self._wanted]
-        if len(kept) == len(members):
-            return self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)))
+    def _start(self, batch: _Batch) -> None:
+        if (kept := batch.mask & self._wanted) == batch.mask:
+            return self._expect(kept, functools.partial(_install, batch, kept, self.transport.start(batch.bucket)))
         with plain_tensors():  # a dummy, which takes one bucket for a moment
-            self._expect(kept, functools.partial(_install, members, kept, self.transport.start(bucket)), at_once=True)
+            _install(batch, kept, self.transport.start(batch.bucket))
+        self._note_coming(kept)
 
     def _gather_by_deepspeed(self, agreed: Agreed) -> None:
         """That has no dummy, so it is never replayed."""
@@ -184,75 +219,64 @@ class ParamGatherer:
                 with torch.no_grad(), disk.in_memory(raw := [each.param for each in batch]):
                     handle = raw[0].all_gather_coalesced(raw)
                 batch[0].layout.group.count_collective()
-                self._expect(batch, functools.partial(_await_deepspeeds, batch, handle))
+                self._expect(mask_of(batch), functools.partial(_await_deepspeeds, batch, handle))
 
     def _make_whole_here(self, local: int) -> None:
         """With one rank the partition is the whole, and needs no copy unless it is offloaded."""
         others = []
         for each in self._listed(local):
+            if (weight := each.weight).state is not PARTITIONED:
+                continue
             if not each.numel:
-                each.weight.install(each.weight.empty.new_empty(each.layout.shape))
-                self._note_coming([each])
+                weight.install(weight.empty.new_empty(each.layout.shape))
             elif each.route is Route.OURS and not each.is_on_disk and each.partition.device == self._comm.device:
-                each.weight.install(each.partition.detach().view(each.layout.shape), is_copy=False)
-                self._note_coming([each])
+                weight.install(each.partition.detach().view(each.layout.shape), is_copy=False)
             else:
                 others.append(each)
+        self._note_coming(local & ~mask_of(others))
         self._start_deepspeeds([each for each in others if each.route is Route.DEEPSPEEDS])
-        for bucket in self._plan(local & self._wanted):
-            self._start(bucket)
+        for batch in self._plan(local & self._wanted):
+            self._start(batch)
 
     def _read_alone(self, params: list[ZeroParam]) -> None:
         if any(each.route is Route.DEEPSPEEDS for each in params):
             raise RankMismatchError("DeepSpeed keeps these weights quantized, so all ranks must use them together.")
         for each, whole in zip(params, self.transport.read_alone(params), strict=True):
-            each.weight.install(whole)
-        self._note_coming(params)
+            if each.weight.state is PARTITIONED:
+                each.weight.install(whole)
+        self._note_coming(mask_of(params))
 
-    def _expect(self, params: list[ZeroParam], finish: Wait, at_once: bool = False) -> None:
-        key = object()  # not `wait`: a closure that holds itself would keep the memory until a garbage collection
+    def _expect(self, mask: int, finish: Wait) -> None:
+        if self._comm.overlaps:
+            self._arrivals[mask], self._arriving = finish, self._arriving | mask
+        else:
+            finish()
+        self._note_coming(mask)
 
-        def wait() -> None:
-            del self._arrivals[key]
-            for each in params:
-                each.arrival = None
-            with plain_tensors():
-                finish()
+    def _await(self, mask: int) -> None:
+        with plain_tensors():
+            for arrival in [arrival for arrival in self._arrivals if arrival & mask]:
+                self._arriving &= ~arrival
+                self._arrivals.pop(arrival)()
 
-        self._arrivals[key] = wait
-        for each in params:
-            each.arrival = wait
-        self._note_coming(params)
-        if at_once or not self._comm.overlaps:
-            wait()
-
-    def _note_coming(self, params: list[ZeroParam]) -> None:
+    def _note_coming(self, mask: int) -> None:
         self._stream = self._comm.streams.current()
-        for each in params:
-            self._wanted &= ~each.bit
-            if not each.is_persistent and each not in self.live:
-                self.live[each] = True
-                self.live_numel += each.numel
+        self._wanted &= ~mask
+        if fresh := mask & self.fetched & ~self.live:
+            self.live |= fresh
+            self.live_numel += self.sets.of(fresh).numel
+            self._by_age.append(fresh)
+            if len(self._by_age) > 2 * len(self.params):
+                self.oldest_first()
 
     def _listed(self, bits: int) -> list[ZeroParam]:
-        return [self.params[index] for index in set_bits(bits)]
-
-    def _params_of(self, bucket: Bucket) -> list[ZeroParam]:
-        return [self.params[layout.index] for layout in bucket.layouts]
+        return self.sets.of(bits).params
 
 
-def _missing(params: Iterable[ZeroParam]) -> int:
-    mask = 0
-    for each in params:
-        if each.weight.state is PARTITIONED and each.arrival is None:
-            mask |= each.bit
-    return mask
-
-
-def _install(members: list[ZeroParam], kept: list[ZeroParam], finish: Finish) -> None:
-    keeps_all = len(kept) == len(members)
-    for each, whole in zip(members, finish(), strict=True):
-        if (keeps_all or each in kept) and each.weight.state is PARTITIONED:
+def _install(batch: _Batch, kept: int, finish: Finish) -> None:
+    keeps_all = kept == batch.mask
+    for each, whole in zip(batch.params, finish(), strict=True):
+        if (keeps_all or each.bit & kept) and each.weight.state is PARTITIONED:
             each.weight.install(whole)
 
 
@@ -260,7 +284,3 @@ def _await_deepspeeds(params: list[ZeroParam], handle: Any) -> None:
     handle.wait()
     for each in params:
         each.weight.note_gathered()
-
-
-def _is_its_partition(each: ZeroParam) -> bool:
-    return each.layout.group.size == 1 and each.is_whole and shares_storage(each.param, each.partition)

@@ -4,10 +4,9 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
 
 from .. import _torch
 from ..comm.group import Run
@@ -19,42 +18,9 @@ from ..lazy import Call, LazyTensor, Source
 from ..reduction.gather import gather_one
 from ..reduction.loose_shards import Kept, LooseShards
 from . import disk
+from .weight import WEIGHT, LazyParameter, Weight
 
-if TYPE_CHECKING:
-    from .weight import Weight
-
-WEIGHT = "zero_weight"  # the parameter's attribute
 _MOST_CACHED = 2  # a loss in chunks comes back to its weight and its bias
-
-
-class LazyParameter(LazyTensor, nn.Parameter):
-    zero_weight: "Weight"
-
-    def __new__(cls, data: Any = None, requires_grad: bool = True, **attributes: Any) -> Any:
-        """Libraries make a parameter like another with `type(param)(...)`."""
-        return nn.Parameter(data, requires_grad)
-
-    @property
-    def source(self) -> Source:
-        return self.zero_weight.access.storage()
-
-    @LazyTensor.data.setter  # type: ignore[attr-defined]
-    @torch.overrides.wrap_torch_function(lambda self, value: (value,))  # modes see it, as they see torch's own
-    def data(self, value: torch.Tensor) -> None:
-        if not self.is_same(value):
-            self.zero_weight.access.assign(value)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(nn.Parameter(self.gathered(), self.requires_grad))
-
-    def __deepcopy__(self, memo: Any) -> nn.Parameter:
-        return memo.setdefault(id(self), nn.Parameter(self.gathered().clone(), self.requires_grad))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.gathered().to("cpu", copy=True), self.requires_grad).__reduce_ex__(protocol)
-
-
-_torch.allow_foreach(LazyParameter)
 
 
 class Provider:
@@ -63,7 +29,7 @@ class Provider:
     def __init__(self) -> None:
         self._recent: collections.deque[Weight] = collections.deque()
 
-    def cache(self, weight: "Weight", whole: torch.Tensor | None = None) -> None:
+    def cache(self, weight: Weight, whole: torch.Tensor | None = None) -> None:
         """Leaves the values of a partitioned weight in `weight.whole`. They are gathered unless they are given."""
         self.drop_recent(keep=_MOST_CACHED - 1)
         self._bring(weight, whole)
@@ -80,10 +46,10 @@ class Provider:
         """After a write to a partition, on all ranks."""
         raise NotImplementedError
 
-    def _bring(self, weight: "Weight", whole: torch.Tensor | None) -> None:
+    def _bring(self, weight: Weight, whole: torch.Tensor | None) -> None:
         raise NotImplementedError
 
-    def _drop(self, weight: "Weight") -> None:
+    def _drop(self, weight: Weight) -> None:
         raise NotImplementedError
 
 
@@ -95,20 +61,20 @@ class Unowned(Provider):
         self.shards = shards
 
     @staticmethod
-    def of(weight: "Weight") -> "Unowned":
+    def of(weight: Weight) -> "Unowned":
         shards = LooseShards.of(weight.layout.group, weight.home)
         return one_per_world((Unowned, shards), lambda: Unowned(shards))
 
     def publish(self) -> None:
         self.shards.served.publish()
 
-    def _bring(self, weight: "Weight", whole: torch.Tensor | None) -> None:
-        access = weight.access
+    def _bring(self, weight: Weight, whole: torch.Tensor | None) -> None:
+        access: Any = weight.access
         with torch.inference_mode(False), _torch.outside_func_transforms():
             weight.install(self.shards.read(access.op, weight.layout, access.own()) if whole is None else whole)
             weight.cover()
 
-    def _drop(self, weight: "Weight") -> None:
+    def _drop(self, weight: Weight) -> None:
         if isinstance(weight.param, LazyParameter):
             weight.free()
 
@@ -116,7 +82,7 @@ class Unowned(Provider):
 class WeightAccess:
     """Owns the storage that a weight's lazy tensors share, and knows who gathers for it."""
 
-    def __init__(self, weight: "Weight") -> None:
+    def __init__(self, weight: Weight) -> None:
         self._weight, self.name = weight, f"a weight of shape {tuple(weight.shape)}"
         self.op = Op(Kind.GATHER, weight.param.ds_id)
         self.engines_provider: Provider | None = None
@@ -129,9 +95,10 @@ class WeightAccess:
     def provider(self) -> Provider:
         return self.engines_provider or self._unowned
 
-    def fall_back_on(self, unowned: Unowned) -> None:
+    def prepare(self) -> None:
         if self._unowned is None:
-            self._unowned, unowned.shards.holders[self.op.digest] = unowned, self
+            self._unowned = unowned = Unowned.of(self._weight)
+            unowned.shards.holders[self.op.digest] = self
             unowned.publish()
 
     def peek(self) -> torch.Tensor:
@@ -246,6 +213,11 @@ class WeightAccess:
         if whole is weight.whole:  # unless the partition has fewer digits
             weight.watch_again() if whole.dtype == weight.stored_dtype else weight.free()
         self.provider.publish()
+
+
+def weight_of(param: Any) -> Weight:
+    """For a ZeRO-3 parameter."""
+    return vars(param).get(WEIGHT) or Weight(param, WeightAccess)
 
 
 def _nothing() -> None:

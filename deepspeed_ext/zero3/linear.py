@@ -17,7 +17,7 @@ from .._torch import builtin_linear, inside_autograd, inside_func_transform, sav
 from ..lazy import LazyTensor
 from ..patching import Patches
 from .params import ZERO_PARAM
-from .weight import WHOLE
+from .units import Call
 from .zero_param import ZeroParam
 
 _FIRST_BLOCK = "deepspeed_ext: first block"
@@ -37,15 +37,18 @@ def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
         return (zero3_linear_wrap if is_released else builtin_linear)(input, weight, bias)
     if zero.is_persistent or not torch.is_grad_enabled() or len(zero.layout.shape) != 2:
         return builtin_linear(input, weight, bias)
-    if not _is_plain_product(input, zero):
-        return _announced(zero3_linear_wrap(input, weight, bias), zero.announce_backward)
-    hooks, announce = saved_tensors_hooks(), zero.announce_backward
-    if not (zero.users if hooks is None else _is_first_block_under(hooks[0], zero)) or inside_func_transform():
-        return _announced(zero3_linear_wrap(input, weight, bias), announce)
+    for call in zero.holds.calls:
+        if call.mask & zero.bit:
+            break
+    else:
+        return zero3_linear_wrap(input, weight, bias)
+    hooks = saved_tensors_hooks()
+    if not _is_plain_product(input, zero) or (hooks is not None and not _is_first_block_under(hooks[0], zero)):
+        return _announced(zero3_linear_wrap(input, weight, bias), call)
     output = builtin_linear(input, weight, bias)
     if hooks is not None or not input.requires_grad:
-        return _announced(output, announce)
-    saved_second_matrix(output).register_hooks(lambda view: (zero, announce), _unpack)
+        return _announced(output, call)
+    saved_second_matrix(output).register_hooks(lambda view: (zero, call), _unpack)
     return output
 
 
@@ -55,7 +58,7 @@ def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
         return False
     device = zero.device_type
     is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.weight.dtype
-    return not is_cast and input.is_contiguous() and input.numel() > 0
+    return not is_cast and input.is_contiguous() and input.numel() > 0 and not inside_func_transform()
 
 
 def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
@@ -64,17 +67,17 @@ def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
     return type(pack) is types.FunctionType and vars(pack).setdefault(_FIRST_BLOCK, zero.block) == zero.block
 
 
-def _announced(output: torch.Tensor, announce: Callable[[], None] | None) -> torch.Tensor:
+def _announced(output: torch.Tensor, call: Call) -> torch.Tensor:
     """Backward can enter a block by a side door, such as an auxiliary loss that a layer has kept."""
-    if announce is not None and (node := output.grad_fn) is not None and not inside_autograd():
-        node.register_prehook(lambda grads: announce())
+    if (node := output.grad_fn) is not None and not inside_autograd():
+        node.register_prehook(lambda grads: call.announce())
     return output
 
 
-def _unpack(saved: tuple[ZeroParam, Callable[[], None]]) -> torch.Tensor:
-    zero, announce = saved
-    if not (zero.users and zero.weight.state is WHOLE) and inside_autograd():
-        announce()
+def _unpack(saved: tuple[ZeroParam, Call]) -> torch.Tensor:
+    zero, call = saved
+    if not zero.bit & zero.holds.mask and inside_autograd():
+        call.announce()
     return zero.param.data.t()
 
 

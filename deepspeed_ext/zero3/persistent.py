@@ -6,7 +6,6 @@ from .._torch import DATA, version_of
 from ..patching import Patches
 from .gatherer import ParamGatherer
 from .params import is_gathered_by_user
-from .wants import Need
 from .weight import WHOLE
 from .zero_param import ZeroParam
 
@@ -46,7 +45,7 @@ class PersistentWeights:
         """Gathers those that DeepSpeed's code has partitioned, or whose partitions were written to."""
         self._drop_stale(self._all)
         if missing := [each for each in self._all if each.weight.state is not WHOLE]:
-            self._gatherer.fetch(missing, Need.PROGRAM)
+            self._gatherer.fetch(missing)
             self.mark_alike(missing)
 
     def keep_writes(self, among: list[ZeroParam] | None = None) -> None:

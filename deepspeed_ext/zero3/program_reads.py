@@ -7,7 +7,6 @@ import torch
 from .gatherer import ParamGatherer
 from .lazy_weight import Provider
 from .transport import plain_tensors
-from .wants import Need
 from .weight import CACHED, Weight
 
 
@@ -24,10 +23,10 @@ class ProgramReads(Provider):
     def _bring(self, weight: Weight, whole: torch.Tensor | None) -> None:
         each = self._gatherer.of[weight.param]
         with plain_tensors():
-            self._gatherer.fetch([each], Need.PROGRAM) if whole is None else self._gatherer.adopt(each, whole)
-            if not each.users and not each.is_persistent:
+            self._gatherer.fetch([each]) if whole is None else self._gatherer.adopt(each, whole)
+            if not each.bit & each.holds.mask:
                 weight.cover()
 
     def _drop(self, weight: Weight) -> None:
-        if not (each := self._gatherer.of[weight.param]).users and weight.state is CACHED:
-            self._gatherer.evict([each])
+        if weight.state is CACHED:
+            self._gatherer.evict((each := self._gatherer.of[weight.param]).bit & ~each.holds.mask)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from .param_set import ParamSet, ParamSets
 from .zero_param import ZeroParam
 
 _LONGEST = 1 << 17
@@ -23,7 +24,7 @@ class Limits(NamedTuple):
 
 class Use(NamedTuple):
     key: Hashable
-    params: list[ZeroParam]
+    params: ParamSet
 
 
 class Trace:
@@ -44,6 +45,8 @@ class Trace:
         elif len(seen) == len(self._keys):
             self._earlier = set(self._places)
         self._cursor = self._prefetched_to = 0
+        if len(self._soon) > 4 * len(self._uses):
+            self._soon.clear()
 
     def is_detour(self, key: Hashable) -> bool:
         return bool(self._keys) and key not in self._places
@@ -60,48 +63,51 @@ class Trace:
         self._prefetched_to = self._cursor if has_jumped else max(self._prefetched_to, self._cursor)
         return has_jumped
 
-    def to_prefetch(self, limits: Limits, room: int) -> list[ZeroParam]:
+    def to_prefetch(self, limits: Limits, room: int, live: int, sets: ParamSets) -> int:
         """Tops the look-ahead up once a batch of it is free, so that gathers are few and large."""
-        numel = min(limits.prefetch * self._params_before[self._cursor], limits.look_ahead)
-        ahead, batch = self._distance(self._prefetched_to), min(numel / 2, limits.batch)
-        params: list[ZeroParam] = []
+        before, cursor, end = self._numel_before, self._cursor, self._prefetched_to
+        numel = min(limits.prefetch * self._params_before[cursor], limits.look_ahead)
+        ahead, batch, chosen = before[end] - before[cursor], min(numel / 2, limits.batch), 0
         if ahead > numel - batch or (room < batch and ahead > batch):
-            return params
-        while self._prefetched_to < len(self._uses) and self._distance(self._prefetched_to) < numel:
-            missing = [each for each in self._uses[self._prefetched_to].params if each.is_missing]
-            if (room := room - sum(each.numel for each in missing)) < 0:
+            return chosen
+        while end < len(self._uses) and before[end] - before[cursor] < numel:
+            missing = self._uses[end].params.mask & ~(live | chosen)
+            if (room := room - sets.of(missing).numel) < 0:
                 break
-            self._prefetched_to += 1
-            params += missing
-        return params
+            end, chosen = end + 1, chosen | missing
+        self._prefetched_to = end
+        return chosen
 
     def upcoming(self) -> Iterator[ZeroParam]:
         """The parameters of the next few uses that the prefetching has not got to."""
         for use in self._uses[self._prefetched_to : self._prefetched_to + _UPCOMING]:
-            yield from use.params
+            yield from use.params.params
 
-    def not_needed_soon(self, params: list[ZeroParam], within: int) -> list[ZeroParam]:
+    def needed_soon(self, within: int) -> int:
         """Soon is within `within` elements of other parameters, or before the place that the prefetching has got to."""
-        cursor, positions = self._cursor, self._positions
-        end = max(self._prefetched_to, bisect.bisect_left(self._numel_before, self._numel_before[cursor] + within))
-        soon = range(cursor, end)
-        return [
-            each
-            for each in params
-            if not (at := positions.get(each)) or at[-1] < cursor or at[bisect.bisect_left(at, cursor)] not in soon
-        ]
+        key = self._cursor, self._prefetched_to, within
+        if (soon := self._soon.get(key)) is None:
+            before = self._numel_before
+            end = max(self._prefetched_to, bisect.bisect_left(before, before[self._cursor] + within))
+            soon = self._soon[key] = self._union(self._cursor, min(end, len(self._uses)))
+        return soon
 
-    def _distance(self, position: int) -> int:
-        return self._numel_before[position] - self._numel_before[self._cursor]
+    def _union(self, start: int, stop: int) -> int:
+        tree, union = self._tree, 0
+        start, stop = start + len(self._uses), stop + len(self._uses)
+        while start < stop:
+            union |= (tree[start] if start & 1 else 0) | (tree[stop - 1] if stop & 1 else 0)
+            start, stop = start + 1 >> 1, stop >> 1
+        return union
 
     def _expect(self, uses: list[Use]) -> None:
         self._uses, self._keys = uses, [use.key for use in uses]
-        sizes = (sum(param.numel for param in use.params) for use in uses)
-        self._numel_before = list(itertools.accumulate(sizes, initial=0))
-        self._params_before = list(itertools.accumulate((len(use.params) for use in uses), initial=0))
+        self._numel_before = list(itertools.accumulate((use.params.numel for use in uses), initial=0))
+        self._params_before = list(itertools.accumulate((len(use.params.params) for use in uses), initial=0))
         self._places: dict[Hashable, list[int]] = {}
-        self._positions: dict[ZeroParam, list[int]] = {}
         for position, use in enumerate(uses):
             self._places.setdefault(use.key, []).append(position)
-            for param in use.params:
-                self._positions.setdefault(param, []).append(position)
+        self._soon: dict[tuple[int, int, int], int] = {}
+        self._tree = tree = [0] * len(uses) + [use.params.mask for use in uses]  # a segment tree of unions
+        for node in range(len(uses) - 1, 0, -1):
+            tree[node] = tree[2 * node] | tree[2 * node + 1]

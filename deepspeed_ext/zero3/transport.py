@@ -86,7 +86,7 @@ class Transport:
         """Starts reading the partitions that lie on disk, as far as there are buffers. It does not communicate."""
         if self._reads is not None:
             with plain_tensors():
-                self._reads.start(each.param for each in upcoming() if each.is_missing)
+                self._reads.start(each.param for each in upcoming() if each.weight.whole is None)
 
     def drop_early_reads(self) -> None:
         if self._reads is not None:

@@ -11,7 +11,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from deepspeed.runtime.torch_autocast import get_comm_dtype, has_comm_dtype
@@ -20,12 +20,13 @@ from torch import nn
 from .. import _torch
 from ..comm.group import CommGroup
 from ..errors import UnsupportedError
-from ..lazy import Placeholder, end_loans
+from ..lazy import LazyTensor, Placeholder, Source, end_loans
 from ..patching import Patches
 from ..reduction.layout import ShardLayout
 from . import disk
-from .lazy_weight import WEIGHT, LazyParameter, Unowned, WeightAccess
 from .params import AVAILABLE, NOT_AVAILABLE, is_gathered_by_user
+
+WEIGHT = "zero_weight"  # the parameter's attribute
 
 
 class State(enum.Enum):
@@ -37,27 +38,65 @@ class State(enum.Enum):
 PARTITIONED, WHOLE, CACHED = State
 
 
+class Access(Protocol):
+    """How the program gets at a weight that is not whole."""
+
+    name: str
+    engines_provider: Any
+
+    def prepare(self) -> None: ...
+    def storage(self) -> Source: ...
+    def leave_storage(self) -> None: ...
+    def assign(self, value: torch.Tensor) -> None: ...
+
+
+class LazyParameter(LazyTensor, nn.Parameter):
+    zero_weight: "Weight"
+
+    def __new__(cls, data: Any = None, requires_grad: bool = True, **attributes: Any) -> Any:
+        """Libraries make a parameter like another with `type(param)(...)`."""
+        return nn.Parameter(data, requires_grad)
+
+    @property
+    def source(self) -> Source:
+        return self.zero_weight.access.storage()
+
+    @LazyTensor.data.setter  # type: ignore[attr-defined]
+    @torch.overrides.wrap_torch_function(lambda self, value: (value,))  # modes see it, as they see torch's own
+    def data(self, value: torch.Tensor) -> None:
+        if not self.is_same(value):
+            self.zero_weight.access.assign(value)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(nn.Parameter(self.gathered(), self.requires_grad))
+
+    def __deepcopy__(self, memo: Any) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.gathered().clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.gathered().to("cpu", copy=True), self.requires_grad).__reduce_ex__(protocol)
+
+
+_torch.allow_foreach(LazyParameter)
+
+
 class Weight:
     """Owns the parameter's state, and with it its class, its data and DeepSpeed's `ds_status`."""
 
-    def __init__(self, param: Any) -> None:
+    def __init__(self, param: Any, make_access: Callable[["Weight"], Access]) -> None:
         self.param, self.shape = param, torch.Size(param.ds_shape)
         self.state = PARTITIONED if param.ds_status is NOT_AVAILABLE else WHOLE
-        self.is_lazy = False
+        self.is_lazy = self.is_its_partition = False
         self.whole: Any = None if self.state is PARTITIONED else param.data
         self._is_watched = False  # `whole` is our own copy. See Note [Writes to whole weights].
         self._keys, self._no_swapping = _torch.key_set_of(param), weakref.ref(param)  # which would move the keys
         self.layout = ShardLayout(param, self.shape, CommGroup.of(param.ds_process_group), param.dtype)
         self.home = _torch.new_empty(param.dtype, param.device).device  # where the ranks gather it
         self._take_form(param.dtype, self.home)
-        self.access = WeightAccess(self)
+        self.access = make_access(self)
         vars(param)[WEIGHT] = self
         for method in ("all_gather", "all_gather_coalesced", "partition"):
             vars(param)[method] = functools.partial(_in_deepspeed, param, getattr(param, method))
-
-    @staticmethod
-    def of(param: Any) -> "Weight":
-        return vars(param).get(WEIGHT) or Weight(param)
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -74,7 +113,7 @@ class Weight:
         assert self.state is PARTITIONED
         if self._is_converted:
             whole, is_copy = whole.to(self.device, self.dtype), True
-        self._is_watched = is_copy and _torch.watch_writes(whole)
+        self.is_its_partition, self._is_watched = not is_copy, is_copy and _torch.watch_writes(whole)
         self._show_whole(whole)
 
     def unwatch(self) -> torch.Tensor:
@@ -97,7 +136,7 @@ class Weight:
 
     def free(self) -> None:
         """From whole or cached to partitioned. Whatever was written since `keep_writes` is dropped."""
-        state, self.state, self.whole = self.state, PARTITIONED, None
+        state, self.state, self.whole, self.is_its_partition = self.state, PARTITIONED, None, False
         if state is WHOLE:
             self._show_partitioned()
 
@@ -135,7 +174,7 @@ class Weight:
         with torch.inference_mode(False), torch.no_grad(), _torch.outside_func_transforms():
             if not param.is_set_to(self.whole):
                 param.data = param.data.contiguous()
-                self.whole, self._is_watched = param.data, False
+                self.whole, self._is_watched, self.is_its_partition = param.data, False, False
             if not _torch.shares_storage(self.whole, param.ds_tensor):
                 self.store(self.whole)
             self.watch_again()
@@ -177,7 +216,7 @@ class Weight:
             return
         _follow_casts()
         vars(param).pop("item", None)  # DeepSpeed's leaves the weight whole on this rank
-        self.access.fall_back_on(Unowned.of(self))
+        self.access.prepare()
         self.is_lazy = True
         if self.state is PARTITIONED:
             self._show_partitioned()
@@ -198,9 +237,9 @@ class Weight:
         """Takes the state and the form from the parameter, after code that is not ours has had it, empty."""
         param = self.param
         if param.ds_status is NOT_AVAILABLE:
-            self.state, self.whole = PARTITIONED, None
+            self.state, self.whole, self.is_its_partition = PARTITIONED, None, False
         elif self.state is PARTITIONED or not param.is_set_to(self.whole):
-            self.state, self.whole, self._is_watched = WHOLE, param.data, False
+            self.state, self.whole, self._is_watched, self.is_its_partition = WHOLE, param.data, False, False
         if (param.dtype, param.device) != (self.dtype, self.device):
             self.convert(param.dtype, param.device)
 

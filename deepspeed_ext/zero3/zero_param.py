@@ -2,17 +2,18 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 
 from .._torch import new_empty
-from ..comm.group import Wait
 from ..ops.kernels import NATIVE_DTYPES
 from . import disk
-from .weight import PARTITIONED, WHOLE, Weight
+from .lazy_weight import weight_of
+from .units import Holds
+from .weight import WHOLE
 
 
 class Route(enum.Enum):
@@ -24,11 +25,11 @@ class Route(enum.Enum):
 
 
 class ZeroParam:
-    """Owns the count of its users, and the gather that is bringing it."""
+    """It has no state of its own."""
 
-    def __init__(self, param: Any, index: int, device: torch.device) -> None:
+    def __init__(self, param: Any, index: int, device: torch.device, holds: Holds) -> None:
         self.param, self.index, self.bit, self.numel = param, index, 1 << index, int(param.ds_numel)
-        self.weight = weight = Weight.of(param)
+        self.weight = weight = weight_of(param)
         weight.follow()
         weight.move_home(new_empty(param.dtype, device).device)
         self.is_persistent = bool(param.ds_persist or not self.numel)
@@ -37,17 +38,11 @@ class ZeroParam:
         self.layout, self.device_type = dataclasses.replace(weight.layout, comm_dtype=dtype, index=index), device.type
         self.route = self._find_route()
         self.block = self.bit  # the parameters that are gathered with it, as a bit set
-        self.users = 0
-        self.arrival: Wait | None = None
-        self.announce_backward: Callable[[], None] | None = None  # of the latest call that has used it
+        self.holds = holds
 
     @property
     def is_whole(self) -> bool:
         return self.weight.state is WHOLE
-
-    @property
-    def is_missing(self) -> bool:
-        return self.weight.state is PARTITIONED and self.arrival is None
 
     @property
     def has_secondary(self) -> bool:
@@ -66,7 +61,7 @@ class ZeroParam:
         return Route.OURS if is_plain or self.is_persistent else Route.DEEPSPEEDS_IN_A_PASS
 
 
-def mask_of(params: list[ZeroParam]) -> int:
+def mask_of(params: Iterable[ZeroParam]) -> int:
     mask = 0
     for each in params:
         mask |= each.bit

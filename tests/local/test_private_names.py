@@ -96,7 +96,7 @@ def test_every_private_name_is_listed_and_in_its_place():
         ("runtime/x.py", "tensor._version", "_version"),
         ("gradients/x.py", "param.ds_shape", "ds_shape"),
         ("gradients/x.py", "import deepspeed", "deepspeed"),
-        ("_torch.py", "torch._dynamo", "_dynamo"),
+        ("_torch.py", "torch._inductor", "_inductor"),
     ],
 )
 def test_a_planted_use_is_found(place, source, name):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from deepspeed import utils
 
+from ..gradients.grad_source import GradSource
 from ..lazy import LazyTensor
 from ..patching import copy_of, redirected
-from .grad_source import GradSource, GradValues
 
 
 def _source_of(param: torch.Tensor) -> GradSource | None:
@@ -18,19 +18,15 @@ def _source_of(param: torch.Tensor) -> GradSource | None:
     return param.grad.source if is_ours else None  # type: ignore[union-attr]
 
 
-def _scale_of(values: GradValues) -> float:
-    return values.view.window.storage.loss_scale()
-
-
 def _get_full(stock: Callable[..., Any], param: Any) -> Any:
     source = _source_of(param)
-    return stock(param) if source is None else param.grad * _scale_of(source.values)
+    return stock(param) if source is None else param.grad * source.values.loss_scale()
 
 
 def _set_full(stock: Callable[..., Any], param: torch.Tensor, value: torch.Tensor) -> None:
     if (source := _source_of(param)) is None:
         return stock(param, value)
-    source.values.replace(source.layout, value.reshape(source.shape) / _scale_of(source.values))
+    source.values.replace(source.layout, value.reshape(source.shape) / source.values.loss_scale())
 
 
 def _set_local(stock: Callable[..., Any], param: torch.Tensor, value: torch.Tensor) -> None:
