@@ -37,7 +37,7 @@ class Run:
     noise_scales: NDArray[numpy.float64]
     nonfinite: dict[int, list[tuple[str, int, int]]]  # by step, leaving out routine overflows of the loss scale
     overflows: int
-    discarded: dict[int, float]  # the global norm by step
+    discarded: dict[int, Any]  # the global norm by step
     samples: list[list[Sample]]  # for each step
     median_sample_norms: NDArray[numpy.float64]
     median_sample_losses: NDArray[numpy.float64]
@@ -45,7 +45,7 @@ class Run:
     rates: NDArray[numpy.float64]  # a column per group
     limits: NDArray[numpy.float64]  # of clipping
     seconds: dict[str, NDArray[numpy.float64]]  # per update, by phase
-    memory: dict[str, dict[str, float]]  # the last record's, by place and kind
+    memory: dict[str, dict[str, Any]]  # the last record's, by place and kind
     dtype: str
 
 

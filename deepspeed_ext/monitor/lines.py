@@ -19,7 +19,7 @@ _SPARSE = 0.5  # of a gradient's elements are zero
 _finite = AfterValidator(lambda value: value if value is not None and math.isfinite(value) else math.nan)
 Count = Annotated[Integer, Field(ge=0, le=_LARGEST_COUNT)]
 Size = Annotated[StrictFloat, Field(ge=0)] | None
-Figure = Annotated[Size, _finite]
+Figure = Annotated[Size, _finite]  # never None
 Signed = Annotated[StrictFloat | None, _finite]
 Tokens = tuple[Annotated[int, Field(strict=True, ge=0, lt=2**31)], ...]
 

@@ -6,7 +6,7 @@ Figures are compared as logarithms of their ratio to what is usual. A *score* co
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ LEAST_SPIKE = 2.0  # times the usual level
 _LEAST_SPREAD, _SHORT_RUNS_SPREAD = 0.05, 1.0  # the second is divided by the root of the number of records
 _NEIGHBOURS = 10
 
-Array = NDArray[numpy.float64]
+Array = NDArray[numpy.floating[Any]]
 Mask = NDArray[numpy.bool_]
 
 

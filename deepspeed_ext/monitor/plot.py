@@ -147,7 +147,8 @@ def _draw_heat_map(axes: Any, run: Run, values: Any, limits: tuple[float, float]
 def _label_rows(pair: Any, run: Run, verdict: Verdict) -> None:
     """The parameters of the first cause that has any get a bar, and their labels a colour."""
     suspects = numpy.isin(run.names, next((list(cause.names) for cause in verdict.causes if cause.names), []))
-    modules, places, labels = _modules(_shortened(run.names)), [], []
+    modules, labels = _modules(_shortened(run.names)), []
+    places: list[tuple[float, Any]] = []
     for name, start, stop in modules:
         if not places or (start + stop) / 2 - places[-1][0] >= len(run.names) / _MOST_LABELS:
             places.append(((start + stop) / 2, suspects[start:stop].any()))
@@ -167,7 +168,7 @@ def _modules(names: list[str]) -> list[tuple[str, int, int]]:
     """Stretches of rows, under the finest modules that there is room to name."""
     if len(names) <= _MOST_LABELS:
         return [(name, row, row + 1) for row, name in enumerate(names)]
-    paths, coarser = [name.split(".") for name in names], []
+    paths, coarser = [name.split(".") for name in names], list[tuple[str, int, int]]()
     for depth in range(1, 31):
         modules, start = [], 0
         for path, members in itertools.groupby(path[:depth] for path in paths):

@@ -109,7 +109,9 @@ class _Case:
     def _no_rate(self) -> Iterator[Cause]:
         run = self.run
         stopped = numpy.flatnonzero((run.rates[self._late] == 0).all(axis=0)).tolist()
-        is_still = ~(run.updates[self._late] > 0).any(axis=0)  # some optimizers choose their own rate
+        is_still: Mask = ~numpy.asarray(
+            (run.updates[self._late] > 0).any(axis=0)
+        )  # some optimizers choose their own rate
         is_in_group = numpy.isin(run.groups, stopped) if (run.groups >= 0).any() else bool(stopped)
         if names := self._claim(is_still & is_in_group):
             evidence = f"The rate of {_groups(stopped)} is 0 from step {run.steps[self._late[0]]} on, if not earlier."
