@@ -40,6 +40,8 @@ def test_waits_in_a_steady_window(setup):
         with simulated.recording() as step:
             engine.step()
         waits = [[event.where for event in log if event.kind == "host wait"] for log in (passes, step)]
+        if setup.offload:  # the host steps each bucket once it has the weights, which the program may have written to
+            waits[1] = [where for where in waits[1] if not where.startswith("optim/sweep.py")]
         assert number < 6 or (not waits[0] and len(waits[1]) <= 2), waits
     assert engine.global_steps == 5 and engine.skipped_steps == 0
 

@@ -22,39 +22,36 @@ const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 void drop(void* owner) { delete static_cast<Owner*>(owner); }
 
-void release_and_drop(void* owner) {
-  release(**static_cast<Owner*>(owner));
-  drop(owner);
-}
-
-// By address, for storages that are copy-on-write: their context is then torch's own.
+// By address. Copy-on-write takes only memory whose context is its address, and then puts its own in that place.
 std::mutex& blocks_mutex = *new std::mutex;
-auto& blocks = *new std::unordered_map<const void*, std::weak_ptr<Block>>;
+auto& blocks = *new std::unordered_map<const void*, Owner>;
+
+void release_at(void* address) {
+  std::unique_lock lock(blocks_mutex);
+  const Owner block = std::move(blocks.extract(address).mapped());
+  lock.unlock();
+  release(*block);
+}
 
 c10::DataPtr own(size_t size, StreamId stream, c10::Device device) {
   if (size == 0) return {nullptr, device};
-  auto* owner = new Owner(allocate(size, stream));
+  const Owner block = allocate(size, stream);
   std::lock_guard lock(blocks_mutex);
-  blocks[(*owner)->data] = *owner;
-  return {(*owner)->data, owner, release_and_drop, device};
+  blocks[block->data] = block;
+  return {block->data, block->data, release_at, device};
 }
 
 Owner block_of(const c10::DataPtr& pointer) {
-  if (c10::impl::cow::is_cow_data_ptr(pointer)) {
+  if (pointer.get_deleter() == release_at || c10::impl::cow::is_cow_data_ptr(pointer)) {
     std::lock_guard lock(blocks_mutex);
-    const auto found = blocks.find(pointer.get());
-    return found == blocks.end() ? nullptr : found->second.lock();
+    if (const auto found = blocks.find(pointer.get()); found != blocks.end()) return found->second;
   }
-  const Owner* owner = pointer.cast_context<Owner>(release_and_drop);
-  return owner ? *owner : pinned_block_at(pointer.get());
+  return pinned_block_at(pointer.get());
 }
 
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override { return own(size, current_stream(), kDevice); }
   void copy_data(void* target, const void* source, size_t size) const override { std::memcpy(target, source, size); }
-  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override {
-    return pointer.get_deleter() == release_and_drop;
-  }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
