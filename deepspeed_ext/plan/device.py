@@ -42,6 +42,7 @@ def install() -> None:
     OpBuilder.load = constant(_NoOps())
     torch.nn.Parameter.__repr__ = constant("a parameter")  # type: ignore[method-assign]  # stage 3 formats each one
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # or each job's process would, for a second
+    _torch.watch_writes = _torch.is_unwritten = constant(True)  # as with CUDA's allocator, which has copy-on-write
     names = [field.name for field in dataclasses.fields(kernels.Kernels) if field.name != "native"]
     kernels.native_kernels = constant(kernels.Kernels(True, **dict.fromkeys(names, _kernel)))
 
