@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deepspeed.ops.op_builder.builder import OpBuilder
 
 from .. import _torch
+from ..comm import foreign
 from ..ops import kernels
 from . import operators
 from .accelerator import Accelerator, act_as_cuda, constant, device_module, operator_named
@@ -18,7 +19,9 @@ from .ledger import LEDGER
 
 DEVICE = "hollow"
 # For a device that it does not know, torch would put these together from others. CUDA has a kernel for each.
-_FUSED = "copy_ index.Tensor native_layer_norm native_group_norm convolution convolution_backward".split()
+_FUSED = """
+    copy_ index.Tensor native_layer_norm native_group_norm convolution convolution_backward silu_backward mish_backward
+""".split()
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
 
 
@@ -43,6 +46,7 @@ def install() -> None:
     torch.nn.Parameter.__repr__ = constant("a parameter")  # type: ignore[method-assign]  # stage 3 formats each one
     importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # or each job's process would, for a second
     _torch.watch_writes = _torch.is_unwritten = constant(True)  # as with CUDA's allocator, which has copy-on-write
+    foreign.collectives_started = constant(0)  # NCCL counts them, which lets stage 0 reduce during backward
     names = [field.name for field in dataclasses.fields(kernels.Kernels) if field.name != "native"]
     kernels.native_kernels = constant(kernels.Kernels(True, **dict.fromkeys(names, _kernel)))
 
