@@ -71,6 +71,13 @@ def _embedding(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tens
     return Scattered if operand.is_floating_point() else rows.dim
 
 
+def _embedding_bag(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
+    """A bag may take any rows of the table, which `torch` gets as its first argument and `F` as its second."""
+    if operand.is_floating_point() and any(operand is each for each in (*call.args[:2], call.kwargs.get("weight"))):
+        return Mixed
+    return 0 if operand.ndim == 2 and not rows.dim else Scattered
+
+
 def _recurrent(call: Call, operand: torch.Tensor, rows: Rows, output: torch.Tensor) -> Place:
     if call.args[0].ndim != 3:
         return Scattered  # packed
@@ -217,7 +224,7 @@ FUNCTIONS: dict[str, Rule] = {
     "layer_norm": _layer(lambda call: len(call.argument(1, "normalized_shape"))),
     "rms_norm": _layer(lambda call: len(call.argument(1, "normalized_shape"))),
     "scaled_dot_product_attention": _attention,
-    "embedding_bag": lambda call, operand, rows, output: 0 if operand.ndim == 2 and not rows.dim else Scattered,
+    "embedding_bag": _embedding_bag,
 }
 
 _OPERATORS: dict[str, Rule] = {

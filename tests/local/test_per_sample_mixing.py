@@ -70,6 +70,7 @@ MIX_ROWS = {
     "as_strided": lambda h: h + h.as_strided(h.shape, (8, 4, 1)),
     "attention": lambda h: F.scaled_dot_product_attention(h, h[PERM], h),
     "bmm": lambda h: h @ h[PERM],
+    "bags": lambda h: torch.embedding_bag(h.flatten(1), PERM.repeat(2), torch.arange(0, 8, 2))[0].view_as(h),
     "after a like call that does not": lambda h: h + h.mean(dim=1, keepdim=True) + h.mean(dim=0, keepdim=True),
     "after the same call on other rows": lambda h: (h + h) + (h + h.transpose(0, 1)),
 }
@@ -116,6 +117,8 @@ MIX_AT_THE_END = {
     "a running sum": lambda h: h.cumsum(0),
     "a graph's neighbours": lambda h: torch.ones(B, B).tril() @ h,
     "reordered": lambda h: h[PERM],
+    "bags of rows": lambda h: F.embedding_bag(torch.stack([PERM, PERM.flip(0)], 1), h),
+    "bags that each row picks": lambda h: F.embedding_bag(input=h.topk(2).indices, weight=h),
 }
 
 
