@@ -82,12 +82,12 @@ def _panels(run: Run) -> dict[str, dict[str, Array]]:
     """Each one's lines by their labels, for the figures that were recorded."""
     is_clipped = (run.global_norms > run.limits).any()
     rates = numpy.unique(run.rates, axis=1, return_index=True)[1]
-    panels = {
+    panels: dict[str, dict[str, Array]] = {
         "loss": {"": run.losses},
         "global norm": {"": run.global_norms, "clipping limit": run.limits * is_clipped},
         "rate": {f"group {n}" * (len(rates) > 1): run.rates[:, n] for n in sorted(rates)[:_MOST_LINES]},
         "noise scale": {"": run.noise_scales},
-        "seconds": run.seconds,
+        "seconds": {**run.seconds},
     }
     panels = {label: {k: v for k, v in lines.items() if (v > 0).any()} for label, lines in panels.items()}
     return {label: lines for label, lines in panels.items() if lines}

@@ -120,7 +120,7 @@ def _spikes(run: Run, verdict: Verdict) -> list[str]:
     spikes, samples = verdict.spikes, {each.step: each for each in reversed(verdict.unusual)}
     scores = numpy.where(spikes.flagged, spikes.scores, 0)
     rows = sorted(numpy.flatnonzero(scores.any(axis=1)), key=lambda row: -scores[row].max())
-    found = {int(run.steps[row]): _spike(spikes, row, int(scores[row].argmax())) for row in rows}
+    found = {int(run.steps[row]): _spike(spikes, int(row), int(scores[row].argmax())) for row in rows}
     found |= {step: "skipped by a step hook" for step in run.discarded if step in samples and step not in found}
     lines = [f"Spikes: {len(found)}"] if found else []
     for step, text in list(found.items())[:_SHOWN]:
