@@ -238,6 +238,8 @@ class Weight:
         param = self.param
         if param.ds_status is NOT_AVAILABLE:
             self.state, self.whole, self.is_its_partition = PARTITIONED, None, False
+            if not self.shape.numel():  # it is never lazy, and DeepSpeed has left it with shape (0,)
+                param.data = self.empty
         elif self.state is PARTITIONED or not param.is_set_to(self.whole):
             self.state, self.whole, self._is_watched, self.is_its_partition = WHOLE, param.data, False, False
         if (param.dtype, param.device) != (self.dtype, self.device):

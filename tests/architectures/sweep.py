@@ -14,13 +14,13 @@ import os
 import shutil
 import socket
 import sys
-import time
 import traceback
 from pathlib import Path
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
 import deepspeed
+import psutil
 import tiny
 import training
 import transformers
@@ -40,7 +40,11 @@ def in_child(job, log, pipe):
         traceback.print_exc()
         message = " ".join(f"{type(error).__name__}: {error}".split())
         pipe.send({"passed": False, "phase": phases[-1], "error": message[:300]})
-    time.sleep(SECONDS)  # until the others are done with this one
+    multiprocessing.parent_process().join()  # the other rank may still need this one
+
+
+def cpu_seconds(children):
+    return sum(sum(psutil.Process(child.pid).cpu_times()[:2]) for child in children if child.is_alive())
 
 
 def run_together(jobs):
@@ -54,10 +58,12 @@ def run_together(jobs):
     waiting, result = set(children), {"passed": True}
     try:
         while waiting and result["passed"]:
-            if not (ready := multiprocessing.connection.wait(waiting, SECONDS)):
+            before = cpu_seconds(children.values())
+            if ready := multiprocessing.connection.wait(waiting, SECONDS):
+                waiting.remove(ready[0])
+                result = ready[0].recv()
+            elif not before + 2 < cpu_seconds(children.values()) < 2 * SECONDS:  # or else the machine is just busy
                 return {"passed": False, "phase": "any", "error": "it hung"}
-            waiting.remove(ready[0])
-            result = ready[0].recv()
         return result
     except EOFError:
         return {"passed": False, "phase": "any", "error": "it crashed"}

@@ -128,6 +128,8 @@ def test_unusual_weights_are_built_trained_and_saved():
     engine = train(Setup(3).engine(Unusual, zero_init=True), 2)
     twin = Setup(3).twin(Unusual).train(2)
     twin.assert_weights(engine)
+    with deepspeed.zero.GatheredParameters(list(engine.parameters()), modifier_rank=0):  # as Trainer's save does
+        pass
     saved, expected = engine.module.state_dict(), twin.model.state_dict()
     assert saved["registers"].shape == (3, 0, 4)
     name = "conv.parametrizations.weight.original1"
