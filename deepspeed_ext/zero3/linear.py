@@ -18,6 +18,7 @@ from ..lazy import LazyTensor
 from ..patching import Patches
 from .params import ZERO_PARAM
 from .units import Call
+from .weight import LazyParameter
 from .zero_param import ZeroParam
 
 _FIRST_BLOCK = "deepspeed_ext: first block"
@@ -31,22 +32,29 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 @torch.jit.unused
 def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    zero = weight.__dict__.get(ZERO_PARAM) if (kind := type(weight)) is torch.nn.Parameter else None
+    is_lazy = (kind := type(weight)) is LazyParameter
+    zero = weight.__dict__.get(ZERO_PARAM) if kind is torch.nn.Parameter or is_lazy else None
     if zero is None:
         is_released = hasattr(weight, "ds_id") and not issubclass(kind, LazyTensor)
         return (zero3_linear_wrap if is_released else builtin_linear)(input, weight, bias)
     if zero.is_persistent or not torch.is_grad_enabled() or len(zero.layout.shape) != 2:
         return builtin_linear(input, weight, bias)
+    call: Call | None
     for call in zero.holds.calls:
         if call.mask & zero.bit:
             break
     else:
-        return zero3_linear_wrap(input, weight, bias)
-    hooks = saved_tensors_hooks()
-    if not _is_plain_product(input, zero) or (hooks is not None and not _is_first_block_under(hooks[0], zero)):
+        call = None
+    if (hooks := saved_tensors_hooks()) is not None:
+        # A checkpoint must save the same when it recomputes, though other calls are under way and other weights whole.
+        is_builtin = _is_plain_product(input, zero) and _is_first_block_under(hooks[0], zero)
+        return _announced((builtin_linear if is_builtin else zero3_linear_wrap)(input, weight, bias), call)
+    if is_lazy:
+        return builtin_linear(input, weight, bias)
+    if call is None or not _is_plain_product(input, zero):
         return _announced(zero3_linear_wrap(input, weight, bias), call)
     output = builtin_linear(input, weight, bias)
-    if hooks is not None or not input.requires_grad:
+    if not input.requires_grad:
         return _announced(output, call)
     saved_second_matrix(output).register_hooks(lambda view: (zero, call), _unpack)
     return output
@@ -67,9 +75,9 @@ def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
     return type(pack) is types.FunctionType and vars(pack).setdefault(_FIRST_BLOCK, zero.block) == zero.block
 
 
-def _announced(output: torch.Tensor, call: Call) -> torch.Tensor:
+def _announced(output: torch.Tensor, call: Call | None) -> torch.Tensor:
     """Backward can enter a block by a side door, such as an auxiliary loss that a layer has kept."""
-    if (node := output.grad_fn) is not None and not inside_autograd():
+    if call is not None and (node := output.grad_fn) is not None and not inside_autograd():
         node.register_prehook(lambda grads: call.announce())
     return output
 

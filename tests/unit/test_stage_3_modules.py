@@ -25,6 +25,7 @@ from harness import (
 )
 from language_models import llama, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext
 from deepspeed_ext import DeepSpeedExtError
@@ -244,3 +245,48 @@ def test_evaluating_other_weights_costs_the_master_weights_no_digits():
                     param.copy_(trained[name] * factor)
             engine(batch(0))
     assert_identical(master_weights(train(engine, 1)), master_weights(train(untouched, 1)))
+
+
+class Recomputing(nn.Module):
+    """Its matrices are square, so a checkpoint cannot tell them from their transposes."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Tanh(), nn.Linear(6, 6, bias=False))
+
+    def forward(self, x):
+        return x + checkpoint(self.mlp, x, use_reentrant=False)
+
+
+class WithRecomputedParts(nn.Module):
+    def __init__(self, part):
+        super().__init__()
+        self.part, self.blocks = part, nn.ModuleList(Recomputing() for _ in range(3))
+        self.first, self.head = nn.Linear(6, 6), nn.Linear(6, 6, bias=False)
+
+    def forward(self, data):
+        x = self.first(data.randn(4, 6))
+        return sum(self.part(self, chunk).square().mean() for chunk in x.chunk(2))
+
+
+def recomputed(function):
+    return lambda model, x: checkpoint(function, model, x, use_reentrant=False)
+
+
+PARTS = {
+    "inside a block": lambda model, x: model.blocks[1](model.blocks[0](x)),
+    "a loss in chunks": lambda model, x: checkpoint(nn.functional.linear, x, model.head.weight, use_reentrant=False),
+    "a block's inner module": recomputed(lambda model, x: model.blocks[0].mlp(model.blocks[1].mlp(x))),
+    "a block and then its part": recomputed(lambda model, x: model.blocks[0].mlp(model.head(model.blocks[0](x)))),
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("entry", ["__call__", "forward"])
+def test_a_checkpoint_that_is_not_around_whole_blocks(part, entry):
+    setup, make_model = Setup(3), lambda: WithRecomputedParts(PARTS[part])
+    engine = setup.engine(make_model)
+    for number in range(3):
+        engine.backward(getattr(engine.module, entry)(batch(number)))
+        engine.step()
+    setup.twin(make_model).train(3).assert_weights(engine)
