@@ -158,9 +158,10 @@ class FlatState:
             self._check_is_shared(key, value)
         self._sources: dict[tuple[int, int], dict[str, Any]] = {}
         self._states = {parts[name]: self._find_state(parts[name]) for name in parts if name in trained}
+        is_recorded = flat_files.is_regrouped_alike(self._record, masters, groups)
         self._options = {
             number: options
-            for number, group in enumerate(groups)
+            for number, group in enumerate([] if is_recorded else groups)
             if (options := self._find_options([masters.parts[p] for p in group["params"] if p in masters.parts]))
         }
 

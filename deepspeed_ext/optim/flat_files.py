@@ -6,6 +6,7 @@ step count, and the master weights of those that have joined the optimizer late.
 
 import collections
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..errors import ArgumentError, UnsupportedError
 from ..log import listing
 from ..patching import replaced
 from .flat_state import IN_FLAT, Elements, FlatState
-from .masters import Part
+from .masters import Masters, Part
 from .sharded import ShardedOptimizer
 from .tree import per_param_keys
 
@@ -31,6 +32,8 @@ class FlatFiles:
 
     def __init__(self, sharded: ShardedOptimizer, flats: Mapping[int, list[torch.Tensor]]) -> None:
         self._sharded, self._optimizer, self._masters, self._flats = sharded, sharded.optimizer, sharded.masters, flats
+        self._first_groups = list(self._optimizer.param_groups)  # the program may remove some, or move parameters
+        self._first_names = _names_by_group(self._masters, self._first_groups)
         self._is_shown = False
 
     @contextlib.contextmanager
@@ -40,6 +43,7 @@ class FlatFiles:
             yield
             return
         own = self._optimizer.param_groups
+        own = [*own, *self._first_groups[len(own) :]]
         groups = [own[number] | {"params": list(flats)} for number, flats in self._flats.items()]
         self._is_shown = True
         try:
@@ -126,9 +130,12 @@ class FlatFiles:
         """`options` are those of some groups, by position. The record has those that DeepSpeed has never seen."""
         groups = self._optimizer.param_groups
         recorded = record["options"] if record and len(record["options"]) == len(groups) else []
-        for number, saved in (dict(enumerate(recorded)) | dict(options)).items():
+        options = {} if is_regrouped_alike(record, self._masters, groups) else options
+        by_position = dict(enumerate(copy.deepcopy(recorded))) | dict(options)
+        for number, group in enumerate(groups):
+            saved = by_position.get(number, {})
             skipped = {"params", "param_names", *(["step"] if saved.get("step") is None else [])}
-            groups[number].update({key: value for key, value in saved.items() if key not in skipped})
+            group.update({key: value for key, value in saved.items() if key not in skipped})
 
     def _record(self, state: FlatState | None, is_flat: bool) -> Record:
         masters, late = self._masters, {}
@@ -140,6 +147,7 @@ class FlatFiles:
                 "master": part.of(masters.flats[part.flat]),
             }
         groups = self._optimizer.param_groups
+        names = _names_by_group(masters, groups)
         return {
             "version": VERSION,
             "entries": {part.layout.name: state.record(part) for part in parts if state},
@@ -151,6 +159,7 @@ class FlatFiles:
             },
             "late": late,
             "options": [{k: v for k, v in group.items() if k not in per_param_keys(group)} for group in groups],
+            "regrouped": None if names == self._first_names else names,
         }
 
     def _by_part(
@@ -182,6 +191,15 @@ class FlatFiles:
 def check_version(record: Record | None) -> None:
     if record is not None and record["version"] != VERSION:
         raise UnsupportedError(f"The optimizer's state has version {record['version']}. Upgrade deepspeed_ext.")
+
+
+def is_regrouped_alike(record: Record | None, masters: Masters, groups: list[dict[str, Any]]) -> bool:
+    """Whether the groups had changed since `initialize`, to what they are here. Only the record has their options."""
+    return record is not None and record.get("regrouped") == _names_by_group(masters, groups)
+
+
+def _names_by_group(masters: Masters, groups: list[dict[str, Any]]) -> list[list[str]]:
+    return [[masters.parts[p].layout.name for p in group["params"] if p in masters.parts] for group in groups]
 
 
 def late_of(record: Record | None) -> dict[str, Any]:

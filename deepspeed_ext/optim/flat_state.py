@@ -21,6 +21,7 @@ from .state_view import Shard
 
 IN_FLAT, _COUNTED = "\0in the flat tensor", object()  # in the place of a value
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_SCALARS = ("mu_product", "eta", "mu")  # of NAdam and ASGD. Their shape does not tell, if the parameter is a scalar too
 
 
 class Elements(NamedTuple):
@@ -213,7 +214,8 @@ class FlatState:
 
     @staticmethod
     def fits_flat(key: str, value: Any, shape: torch.Size) -> bool:
-        return type(value) is torch.Tensor and value.is_floating_point() and value.shape == shape and key != "step"
+        is_scalar = key == "step" or (key in _SCALARS and not shape)
+        return type(value) is torch.Tensor and value.is_floating_point() and value.shape == shape and not is_scalar
 
     def _is_elementwise(self, key: str, value: Any, shape: torch.Size) -> bool:
         return not self._is_quantized and self.fits_flat(key, value, shape)

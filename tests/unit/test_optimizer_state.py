@@ -19,7 +19,7 @@ from harness import (
     rank,
     train,
 )
-from optimizers import adafactor, adamw, decaying_sgd, muon
+from optimizers import adafactor, adamw, decaying_sgd, muon, two_groups
 from small_model import Experts
 from whole_layout import slow, train_together
 
@@ -68,14 +68,16 @@ def test_the_state_can_be_read_edited_and_deleted(setup, make):
     torch.testing.assert_close(*((old.clone(), copy.deepcopy(popped), count) for old, popped, count in kept))
 
 
-@pytest.mark.parametrize("reset", ["clear", "assign"])
+@pytest.mark.parametrize("reset", ["clear", "assign", "setstate"])
 @pytest.mark.parametrize("make", [adamw, adafactor])
 @pytest.mark.ranks(2)
 def test_resetting_all_of_it(reset, make):
     engine, twin = together(Setup(2), make)
-    for optimizer in engine.basic_optimizer, twin.optimizer:
+    for optimizer in engine.optimizer if reset == "setstate" else engine.basic_optimizer, twin.optimizer:
         if reset == "clear":
             optimizer.state.clear()
+        elif reset == "setstate":
+            optimizer.__setstate__({"state": collections.defaultdict(dict)})
         else:
             optimizer.state = collections.defaultdict(dict)
     train_together(engine, twin, 2, start=2)
@@ -100,6 +102,54 @@ def test_one_rank_saves_the_state_dict_and_any_optimizer_loads_it(setup, make):
     other.optimizer.load_state_dict(other.optimizer.state_dict())  # as accelerate does
     train_together(other, twin, 2, start=7)
     twin.assert_weights(other)
+
+
+@pytest.mark.ranks(2)
+def test_a_copy_of_the_optimizer_is_a_plain_one():
+    engine, twin = together(Setup(2), adamw)
+    torch.save(engine.optimizer, file := io.BytesIO())
+    copies = copy.deepcopy(engine.optimizer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    train(engine, 1)
+    for each in copies:
+        assert type(each) is torch.optim.AdamW
+        assert_same_state_dict(each.state_dict(), twin.optimizer.state_dict())
+
+
+@pytest.mark.parametrize(("stage", "kind"), [(2, torch.optim.NAdam), (3, torch.optim.ASGD)])
+@pytest.mark.ranks(2)
+def test_the_scalars_in_a_scalar_parameters_state_reach_deepspeed_as_scalars(stage, kind, shared_path):
+    def make(params):
+        return kind(params, lr=0.01, foreach=True)
+
+    engine, _ = together(Setup(stage), make)
+    engine.optimizer.load_state_dict(copy.deepcopy(engine.optimizer.state_dict()))
+    engine.save_checkpoint(shared_path)
+    (stock := Setup(stage).engine(other_start, make, stock=True)).load_checkpoint(shared_path)
+    ours, theirs = (master_weights(train(each, 1, start=2)) for each in (engine, stock))
+    assert_close(*({name: end[name] for name in end if "unused" not in name} for end in (ours, theirs)))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("change", ["split", "move", "remove"])
+@pytest.mark.ranks(2)
+def test_groups_that_were_rearranged_resume_with_their_own_options(stage, change, shared_path):
+    def start():
+        engine = Setup(stage).engine(Net, lambda params: adamw(two_groups(params)))
+        groups = engine.optimizer.param_groups
+        if change == "split":
+            engine.optimizer.add_param_group({"params": groups[0]["params"].pop()})
+        elif change == "move":
+            groups[1]["params"].append(groups[0]["params"].pop(0))
+        else:
+            del groups[0]
+        return engine
+
+    engine, resumed = start(), start()
+    for number, group in enumerate(engine.optimizer.param_groups):
+        group["lr"] = 0.02 + 0.01 * number
+    train(engine, 1).save_checkpoint(shared_path), resumed.load_checkpoint(shared_path)
+    assert resumed.get_lr() == engine.get_lr()
+    assert_identical(*(master_weights(train(each, 1, start=1)) for each in (resumed, engine)))
 
 
 @pytest.mark.ranks(2)

@@ -4,6 +4,7 @@ DeepSpeed's wrapper keeps the memory, the loss scale, the swapping and the files
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -145,6 +146,12 @@ class ExtendedOptimizer(_Stock):
         if name == "optimizer":
             raise AttributeError(name)
         return getattr(self.optimizer, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (self.optimizer,)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer.__setstate__(state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
