@@ -91,7 +91,7 @@ def build_training(
     param_index = ParamIndex(adapter.module, full_shape)
     direct = DirectBackward(adapter, window)
     patches.on_undo(direct.stop_watching)
-    accumulation = Accumulation(adapter, window, param_index, direct, settings.sync)
+    accumulation = Accumulation(stage, window, param_index, direct, settings.sync)
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
     recorder = None
     if settings.monitor and adapter.basic_optimizer is not None:

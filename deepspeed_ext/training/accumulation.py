@@ -1,6 +1,7 @@
 """The rules of accumulation, on every stage: when backward reduces, and what `zero_grad` and `discard` drop."""
 
 import enum
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,9 +14,9 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..log import warn
-from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
 from .extra_passes import ExtraPasses, Origin
+from .stage import Stage
 
 
 class Status(enum.Enum):
@@ -29,9 +30,10 @@ class Accumulation:
     """Owns the window's place in the program's loop: its status, its losses, and the calls counted in it."""
 
     def __init__(
-        self, adapter: EngineAdapter, window: Window, param_index: ParamIndex, direct: DirectBackward, sync: str | None
+        self, stage: Stage, window: Window, param_index: ParamIndex, direct: DirectBackward, sync: str | None
     ) -> None:
-        self._adapter, self._window, self._param_index, self._direct = adapter, window, param_index, direct
+        self._stage, self._window, self._param_index, self._direct = stage, window, param_index, direct
+        self._adapter = adapter = stage.adapter
         self._sync = sync or ("backward" if adapter.zero_stage >= 2 else "step")
         self.status = Status.ACCUMULATING
         self.losses: list[torch.Tensor] = []
@@ -40,7 +42,8 @@ class Accumulation:
         self.drops = 0  # complete windows that `zero_grad` has dropped since the last update
         self.before_discard: Callable[[], None] = lambda: None
         self.after_discard: Callable[[], None] = lambda: None
-        self.origin: Origin | None = None  # of the pass under way, where a framework knows better than the engine
+        self.has_overflowed = False  # as all ranks have found ahead of the update
+        self.origin: Origin | None = None  # of the next pass, where a framework knows better than the engine
         self._extra = ExtraPasses(window)
         self._has_lost_micro_batches = False  # which the engine's count of steps still includes
         self._steps = 0  # calls of `step` that did not update
@@ -94,7 +97,7 @@ class Accumulation:
 
     def note_addition(self) -> None:
         """`grads.add`, or autograd outside the engine, has added to the window as a backward pass would have."""
-        self._extra.begin(Origin.OWN, self._adapter.is_declared_mid_window())
+        self._extra.begin(Origin.OWN, self._adapter.is_declared_mid_window() and self.origin is not Origin.FOREIGN)
         is_complete = self.status is Status.COMPLETE or (self._adapter.may_sync() and self._adapter.is_boundary())
         self.status = Status.COMPLETE if is_complete else Status.ACCUMULATING
 
@@ -122,7 +125,8 @@ class Accumulation:
         if adapter.updates() == updates:
             self._steps += 1
             window.comm.rank_sync.presence.steps += 1
-            if self._steps == 1 and self._held_back and window.backwards >= (steps := adapter.accumulation_steps()):
+            steps = adapter.accumulation_steps()
+            if self._steps == 1 and self._held_back and window.backwards >= steps and adapter.counts_micro_steps():
                 warn(
                     f"step() did not update after {window.backwards} backward passes: with "
                     f"gradient_accumulation_steps={steps}, one call of step() in {steps} does. Call it after each."
@@ -169,6 +173,7 @@ class Accumulation:
         self._window.comm.rank_sync.check_until_all_come(Op(Kind.DISCARD))
         self._window.reducer.drop_early_parts()
         self.before_discard()
+        self._lower_loss_scale()
         self._forget_window()
 
     def end_update(self) -> None:
@@ -200,14 +205,21 @@ class Accumulation:
         self.drops += 1
         if self._steps and self._extra.has_micro_batches and self._adapter.counts_micro_steps():
             self._has_lost_micro_batches = True
+        self._lower_loss_scale()
         self._close_window()
+
+    def _lower_loss_scale(self) -> None:
+        """As the update would have. A program that drops every window that overflows would otherwise never train."""
+        if self.has_overflowed and self._stage.loss_scale() > (self._adapter.lowest_loss_scale() or math.inf):
+            self._window.view.retire()  # while the scale is the one that the gradients have
+            self._stage.update_scale(has_overflow=True)
 
     def _close_window(self) -> None:
         self._extra.forget()
         self._window.close()
         if self.status is not Status.DISCARDED:
             self.status = Status.ACCUMULATING
-        self._held_back = 0
+        self._held_back, self.has_overflowed = 0, False
         self.losses.clear()
         self._loss_count = 0
         self._direct.forget()

@@ -101,14 +101,47 @@ def test_a_loop_that_steps_only_at_the_windows_end(stage, order):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_validation_gradient_is_dropped_at_any_place_in_the_window(stage):
+@pytest.mark.parametrize("by", ["accelerator", "loss"])
+def test_a_validation_gradient_is_dropped_at_any_place_in_the_window(stage, by):
     setup = Setup(stage, gas=3)
     accelerator, model, optimizer = prepared(setup)
     for number in range(6):
         train(accelerator, model, optimizer, [number])
-        accelerator.backward(model(batch(90)))
+        (accelerator if by == "accelerator" else torch.Tensor).backward(model(batch(90)))
         optimizer.zero_grad()
     setup.twin().train(2).assert_weights(model)
+
+
+def test_a_validation_gradient_past_the_engine_is_not_taken_for_a_micro_batch():
+    accelerator, model, optimizer = prepared(Setup(2, gas=2))
+    train(accelerator, model, optimizer, [0])
+    model.module(batch(90)).backward()
+    with pytest.raises(DeepSpeedExtError, match=r"cannot drop the last backward pass.*engine\.probe"):
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("gas", [1, 2])
+def test_many_passes_in_one_block(gas):
+    setup = Setup(1, gas=gas)
+    (accelerator, model, optimizer), twin = prepared(setup, make_model=Small), setup.twin(Small)
+    for block in range(gas):
+        with accelerator.accumulate(model):
+            for number in range(5 * block, 5 * block + 5):
+                accelerator.backward(plain(model, batch(number)))
+                twin.backward(number, loss_of=plain)
+            optimizer.step()
+    twin.step()
+    twin.assert_weights(model)
+
+
+def test_a_long_window_that_the_program_counts_itself():
+    accelerator, model, optimizer = prepared(Setup(0, gas=40), make_model=Small)
+    for _ in range(40):
+        accelerator.backward(plain(model, batch(0)))
+    optimizer.step()
+    (twin := Setup(0).twin(Small)).backward(0, loss_of=plain)
+    twin.step()
+    twin.assert_weights(model)
 
 
 def test_a_window_is_skipped_by_zero_grad_and_a_plain_backward_is_not_divided():
@@ -154,6 +187,28 @@ def test_clipping_clips_and_returns_this_updates_norm(setup, kind):
             twin.backward(number)
         train(accelerator, model, optimizer, numbers, clip)
         twin.step()
+    twin.assert_weights(model)
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(1, gas=2), Setup(2, "fp16"), Setup(3, gas=2)], ids=str)
+def test_clipping_counts_the_parameters_that_the_optimizer_lacks(setup):
+    def for_the_last_layer(params):
+        return sgd(list(params)[-2:])
+
+    accelerator, model, optimizer = prepared(setup, for_the_last_layer, Small)
+    twin = setup.twin(Small, for_the_last_layer)
+    for number in range(2 * setup.gas):
+        with accelerator.accumulate(model):
+            accelerator.backward(plain(model, batch(number)))
+            twin.backward(number, loss_of=plain)
+            if accelerator.sync_gradients:
+                found = accelerator.clip_grad_norm_(model.parameters(), 0.05).item()
+                expected = torch.nn.utils.clip_grad_norm_(twin.params.values(), 0.05).item()
+                assert found == pytest.approx(expected, rel=0.005)
+                optimizer.step()
+                twin.step()
+                model.zero_grad()
+                twin.model.zero_grad()
     twin.assert_weights(model)
 
 
@@ -226,6 +281,20 @@ def test_an_overflow_skips_the_update_and_the_scheduler(stage, by):
     assert seen == [(True, 0), (False, 2)]
     setup.twin().train(1).assert_weights(model)
     assert model.skipped_steps == 1
+
+
+@pytest.mark.parametrize(("stage", "by"), [(0, "norm"), (2, "some"), (3, "norm")])
+def test_the_loss_scale_falls_when_the_program_drops_an_overflow(stage, by):
+    setup = Setup(stage, "fp16")
+    accelerator, model, optimizer = prepared(setup, fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+    for factor in (1e6, 1):
+        accelerator.backward(factor * model(batch(0)))
+        params = (model.module.blocks if by == "some" else model).parameters()
+        if accelerator.clip_grad_norm_(params, 100).isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+        assert model.optimizer.loss_scale == 128
+    setup.twin().train(1).assert_weights(model)
 
 
 OPTIMIZERS = {

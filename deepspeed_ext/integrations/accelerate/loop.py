@@ -13,13 +13,13 @@ from ...errors import UnsupportedError, WindowError
 from ...gradients.phase import Phase
 from ...gradients.storage import InGrad
 from ...log import announce
-from ...patching import replaced
 from ...runtime.parts import Training
 from ...training.adapter import live_engines
 from ...training.extra_passes import Origin
+from ...zero3.params import full_shape
 
-# How many passes with `sync_gradients` on may come before a program's first `step()`. Each of them ends a window if
-# the program tells accelerate where its windows end. If it does not, it may be summing them itself.
+# What may come before a program's first `step()`. One that does not tell accelerate where its windows end may be
+# summing its passes itself.
 _MOST_WINDOWS, _MOST_PASSES = 4, 32
 _NO_STEP = (
     "accelerator.backward() has run {} times, and optimizer.step() never, so nothing was trained. With deepspeed_ext, "
@@ -39,8 +39,9 @@ class Loop:
         self._engines: list[weakref.ref[Any]] = []
         self._state = accelerate.state.GradientState()
         self._depth = 0  # of `accumulate` blocks
-        self._uses_blocks = self._declares_windows = self._has_stepped = False
-        self._unused: list[None] = []  # an item for each pass that ended a window, until the first step
+        self._uses_blocks = self._has_stepped = False
+        self._unused: list[bool] = []  # until the first step: has each pass with `sync_gradients` on ended a window?
+        self._may_end_window = False  # a block has begun since the last pass, or that was in mid-window
         weakref.finalize(self, _announce_unused, self._unused)
 
     def add(self, engine: Any) -> None:
@@ -51,13 +52,14 @@ class Loop:
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        self._uses_blocks = True
-        self._declare_boundary()  # for a `loss.backward()` of the program's own
+        self._uses_blocks = self._may_end_window = True
         self._depth += 1
         try:
+            self._declare_boundary()  # for a `loss.backward()` of the program's own
             yield
         finally:
             self._depth -= 1
+            self._declare_origin()
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         engines = self._declare_boundary()
@@ -65,12 +67,11 @@ class Loop:
         probing = (each for each in engines if Phase.PROBING in each._training.window.phases)
         if (driver := next(probing, None)) is None:
             self._check_steps(driver := (reached or engines)[0])
-        is_aside = self._uses_blocks and not self._depth and not self._state.sync_gradients
-        origin = Origin.FOREIGN if is_aside else Origin.SHARED if len(reached) > 1 else None
-        with contextlib.ExitStack() as stack:
-            for engine in engines if origin else ():
-                stack.enter_context(replaced(engine._training.accumulation, origin=origin))
+        self._declare_origin(Origin.SHARED if len(reached) > 1 else None)
+        try:
             driver.backward(loss, **options)
+        finally:
+            self._declare_origin()
 
     def step(self, optimizer: Any) -> None:
         """`optimizer` is the one that `initialize` has returned."""
@@ -86,7 +87,13 @@ class Loop:
             norm = training.updater.clip_norm(float(max_norm))
         else:
             _before_clipping("clip_grad_norm_() of some parameters, or by another norm,", holders)
-            norm = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type).item()
+            means = {key: mean for each in holders for key, mean in _means_outside_optimizer(each, params).items()}
+            grads = (means.get(id(param), param.grad) for param in params)
+            total = torch.nn.utils.get_total_norm([grad for grad in grads if grad is not None], norm_type)
+            torch.nn.utils.clip_grads_with_norm_(params, max_norm, total)
+            norm = total.item()
+        for each in holders:
+            each.accumulation.has_overflowed = not math.isfinite(norm)
         if math.isnan(norm) and any(each.adapter.loss_scale() != 1 for each in holders):
             norm = math.inf  # programs clear gradients whose norm is NaN, and the loss scale would never fall
         return torch.full((), norm, device=accelerate.PartialState().device)
@@ -108,7 +115,14 @@ class Loop:
             )
         for engine in engines:
             engine.set_gradient_accumulation_boundary(self._state.sync_gradients)
+        self._declare_origin()
         return engines
+
+    def _declare_origin(self, origin: Origin | None = None) -> None:
+        """A pass between two blocks of one window is no micro-batch, whoever starts it."""
+        is_aside = self._uses_blocks and not self._depth and not self._state.sync_gradients
+        for engine in self._live():
+            engine._training.accumulation.origin = Origin.FOREIGN if is_aside else origin
 
     def _holders(self, params: list[torch.Tensor]) -> list[Training]:
         """Those that have some of these gradients in `.grad`. A probe's own are not theirs."""
@@ -129,14 +143,15 @@ class Loop:
             return self._note_step()
         if not engine.module.training and not engine._training.window.is_open:  # evaluation, which clears its own
             return self._unused.clear()
-        self._declares_windows |= bool(self._depth) or not self._state.sync_gradients
-        if (count := len(self._unused)) >= (_MOST_WINDOWS if self._declares_windows else _MOST_PASSES):
+        most_passes = max(_MOST_PASSES, 2 * engine.gradient_accumulation_steps())
+        if (count := len(self._unused)) >= most_passes or sum(self._unused) >= _MOST_WINDOWS:
             self._unused.clear()
             raise WindowError(
                 f"{_NO_STEP.format(count)} If these passes are to add up, set gradient_accumulation_steps and use "
                 "accelerator.accumulate(). If they are not for training, call model.eval() first."
             )
-        self._unused += [None] * self._state.sync_gradients
+        self._unused += [self._may_end_window] * self._state.sync_gradients
+        self._may_end_window = not self._state.sync_gradients
 
 
 def _before_clipping(call: str, holders: list[Training]) -> None:
@@ -147,7 +162,7 @@ def _before_clipping(call: str, holders: list[Training]) -> None:
         training.updater.note_clipped()
 
 
-def _announce_unused(passes: list[None]) -> None:
+def _announce_unused(passes: list[bool]) -> None:
     if len(passes) > 1:
         announce(_NO_STEP.format(len(passes)))
 
@@ -161,7 +176,24 @@ def _are_all_of(training: Training, params: list[torch.Tensor]) -> bool:
     ours, given = training.window.layout_of, {id(param): param for param in params}
     if any(key not in given and layout.param.requires_grad for key, layout in ours.items()):
         return False
-    return all(key in ours or not param.requires_grad or param.grad is None for key, param in given.items())
+    others = [param for key, param in given.items() if key not in ours and param.requires_grad]
+    return all(param.grad is None and param not in training.adapter.param_names for param in others)
+
+
+def _means_outside_optimizer(training: Training, params: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """On all ranks. Nothing reduces the gradient of a parameter that no optimizer has, but it counts in the norm."""
+    stage, names, means = training.stage, training.adapter.param_names, {}
+    left_out = [each for each in params if each.requires_grad and id(each) not in training.window.layout_of]
+    if not (left_out := [param for param in left_out if param in names]):
+        return {}
+    everyones = training.window.comm.rank_sync.collect([param.grad is not None for param in left_out])
+    for param, *is_used in zip(left_out, *everyones, strict=True):
+        if any(is_used):
+            means[id(param)] = mean = torch.zeros(full_shape(param), dtype=torch.float32, device=stage.adapter.device)
+            if param.grad is not None:
+                mean.add_(param.grad, alpha=1 / stage.divisor_of(param) / stage.loss_scale())
+            stage.group_of(param).all_reduce(mean.view(-1))()
+    return means
 
 
 def _reached(loss: torch.Tensor, engines: list[Any]) -> list[Any]:
