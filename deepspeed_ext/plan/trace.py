@@ -125,4 +125,4 @@ class _WeightsOnly(nn.Module):
     @staticmethod
     def _sum(module: nn.Module) -> Any:
         own = (param.sum() for param in module.parameters(recurse=False) if param.is_floating_point())
-        return sum(own) + sum(child() for child in module.children())
+        return sum(own) + sum(map(nn.Module.__call__, module.children()))
