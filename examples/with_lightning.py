@@ -28,7 +28,7 @@ class LanguageModel(pl.LightningModule):
     def training_step(self, batch):
         loss = self.llama(**batch).loss
         self.log("loss", loss)
-        return loss * self.trainer.accumulate_grad_batches  # Lightning divides by this, and DeepSpeed does again
+        return loss
 
     def on_before_optimizer_step(self, optimizer):
         norm, name = max((param.grad.norm().item(), name) for name, param in self.named_parameters())

@@ -6,7 +6,6 @@ import inspect
 import sys
 from typing import Any
 
-from ..log import announce
 from ..monitor.records import Record
 
 LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -17,7 +16,7 @@ def connect(engine: Any) -> None:
         return
     recorder = engine._training and engine._training.recorder
     if (trainer := _lightning_trainer(engine.module)) is not None:
-        _announce_double_division(trainer)
+        _divide_loss_once(trainer.precision_plugin, engine)
         _call_hooks_once_per_update(trainer.precision_plugin, engine)
         if recorder:
             recorder.listeners += [functools.partial(_log_to_lightning, trainer, logger) for logger in trainer.loggers]
@@ -63,13 +62,15 @@ def _call_hooks_once_per_update(precision: Any, engine: Any) -> None:
     engine._patches.set(precision, "_after_closure", after_closure)
 
 
-def _announce_double_division(trainer: Any) -> None:
-    """Not mended here, because learning rates and clipping limits have been tuned to it."""
-    if (batches := trainer.accumulate_grad_batches) > 1:
-        announce(
-            "Lightning divides the loss by accumulate_grad_batches, and so does DeepSpeed. The gradients are thus "
-            f"1/{batches} of those under DDP, unless training_step returns loss * {batches}."
-        )
+def _divide_loss_once(precision: Any, engine: Any) -> None:
+    """Lightning divides the loss by `accumulate_grad_batches`, and DeepSpeed does so again."""
+    stock = functools.partial(type(precision).backward, precision)
+
+    def backward(loss: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        stock(loss * model.trainer.accumulate_grad_batches, model, *args, **kwargs)
+
+    if engine._training is not None:
+        engine._patches.set(precision, "backward", backward)
 
 
 def _log_to_lightning(trainer: Any, logger: Any, record: Record) -> None:

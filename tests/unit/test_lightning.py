@@ -68,12 +68,18 @@ def lightning(package="lightning.pytorch"):
         def training_step(self, number):
             self.log("loss", loss := self(number), batch_size=2)
             self.losses.append(loss.item())
-            return loss * self.trainer.accumulate_grad_batches  # Lightning divides by it, and DeepSpeed again
+            return loss
 
         def validation_step(self, number):
             self.log("held_out", self(number), batch_size=2)
 
         test_step = validation_step
+
+    class Undivided(Module):
+        """For DeepSpeed's own engine, which divides the loss once more than Lightning has."""
+
+        def training_step(self, number):
+            return super().training_step(number) * self.trainer.accumulate_grad_batches
 
     class Manual(Module):
         """Accumulates two batches by itself."""
@@ -102,7 +108,9 @@ def lightning(package="lightning.pytorch"):
         def series(self, key):
             return [(step, metrics[key]) for step, metrics in self.entries if key in metrics]
 
-    return types.SimpleNamespace(pl=pl, Strategy=Strategy, Module=Module, Manual=Manual, Logger=Logger)
+    return types.SimpleNamespace(
+        pl=pl, Strategy=Strategy, Module=Module, Undivided=Undivided, Manual=Manual, Logger=Logger
+    )
 
 
 def step_hook(fn):
@@ -176,7 +184,8 @@ def held_out_loss(twin, numbers):
 def test_training_and_resuming_match_stock(setup, shared_path):
     kit = lightning()
     deepspeed_ext.unpatch()
-    stock = fit(make_trainer(setup, max_epochs=2), stock_module := kit.Module(), range(4), val_dataloaders=range(8, 10))
+    stock_module = kit.Undivided()
+    stock = fit(make_trainer(setup, max_epochs=2), stock_module, range(4), val_dataloaders=range(8, 10))
     assert not isinstance(stock, Engine)
     expected = weights(stock)
 
@@ -323,8 +332,7 @@ def test_every_loop_in_turn_on_one_module(setup, late, shared_path, monkeypatch)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_lightnings_default_config(stage, caplog):
+def test_lightnings_default_config(stage):
     setup = Setup(stage, gas=2, clip=0.5)
     engine = fit(make_trainer(setup, strategy={"stage": stage}), lightning().Module(), range(4))
     assert_trained_like(twin_of(setup).train(2), engine)
-    assert caplog.text.count("unless training_step returns loss * 2") == (rank() == 0)
