@@ -32,10 +32,15 @@ class SafeAccess:
         methods: dict[str, Any] = {"get_full_hp_param": self.get, "get_full_hp_grad": self.get_grad}
         methods |= {"set_full_hp_param": self.set, "set_full_hp_grad": self.set_grad}
         for param in (param for param in params if not hasattr(param, "ds_id")):
-            if not hasattr(param, "_hp_mapping"):
-                self._stage.patches.set(param, "_hp_mapping", None)
+            vars(param).setdefault("_hp_mapping", None)
             for name, method in methods.items():
                 self._stage.patches.set(param, name, functools.partial(method, param))
+            self._stage.patches.on_undo(functools.partial(self._unlink, param))
+
+    def _unlink(self, param: torch.Tensor) -> None:
+        """With the mapping that DeepSpeed leaves, its `safe_*` calls would return zeros. A later engine's stays."""
+        if getattr(vars(param).get("get_full_hp_param"), "func", None) == self.get:
+            vars(param).pop("_hp_mapping", None)
 
     def get(self, param: torch.Tensor, optim_state_key: str | None = None) -> torch.Tensor:
         part, device = self._masters.parts[param], self._window.comm.device
