@@ -205,7 +205,8 @@ as_instance_of: Any = torch.Tensor._make_subclass
 without_memory: Any = torch.Tensor._make_wrapper_subclass
 can_share_data, typed_storage = torch._has_compatible_shallow_copy_type, torch.Tensor._typed_storage
 is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-references_to = torch.Tensor._use_count  # its Python object, and any from C++
+# Counts a tensor's Python object, and any references from C++.
+references_to = torch.Tensor._use_count  # type: ignore[attr-defined]
 refuse_address = torch._C._set_throw_on_mutable_data_ptr
 MAKE_SUBCLASS, APPLY = (torch.Tensor, "_make_subclass"), (torch.nn.Module, "_apply")
 HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
@@ -398,7 +399,7 @@ def finished_work() -> Any:
 
 
 def with_cpu_kernel(overload: Any, args: Any, kwargs: Any) -> Any:
-    return overload.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)  # type: ignore
+    return overload.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ def complete_loader(patches: Patches) -> None:
             return load(model, *args, **kwargs)
         return _Load(model, loader).run(lambda: load(model, *args, **kwargs))
 
-    if load.__code__ is not _load_pretrained_model.__code__:
+    if load.__code__ is not _load_pretrained_model.__code__:  # type: ignore[attr-defined]
         patches.set(model_class, "_load_pretrained_model", staticmethod(_load_pretrained_model))
 
 

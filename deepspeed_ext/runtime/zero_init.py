@@ -37,7 +37,7 @@ class Init(partition_parameters.Init):
             self._until_exit.enter_context(self._rounding.in_force())
         super().patch_init_and_builtins()
         if self.tensor_overrides:
-            torch.Tensor.__new__ = also_from_data(torch.Tensor.__new__)  # type: ignore[method-assign]
+            torch.Tensor.__new__ = also_from_data(torch.Tensor.__new__)  # type: ignore[method-assign, assignment]
 
     def unpatch_init_and_builtins(self) -> None:
         super().unpatch_init_and_builtins()

@@ -83,8 +83,8 @@ def test_an_unsupported_deepspeed_is_refused(monkeypatch):
         patch.setattr(deepspeed, "__version__", "0.19.5")
         with pytest.raises(DeepSpeedExtError, match=rf"supports deepspeed{compat.SUPPORTED}, but found 0\.19\.5"):
             start(CLEAN)
-    monkeypatch.delattr(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3, "_post_step")
-    with pytest.raises(DeepSpeedExtError, match=rf"{compat.SUPPORTED}.*has no _post_step"):
+    monkeypatch.delattr(deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3, "_update_scale")
+    with pytest.raises(DeepSpeedExtError, match=rf"{compat.SUPPORTED}.*has no _update_scale"):
         start(CLEAN)
 
 

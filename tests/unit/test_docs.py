@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from documents import PAGES, ROOT, blocks
-from harness import DEVICE
+from harness import DEVICE, is_whole
 
 import deepspeed_ext
 from deepspeed_ext.training.adapter import live_engines
@@ -54,7 +54,7 @@ def assert_trains(engine, batch):
 
 def test_the_program_learns_with_partitioned_weights(names):
     assert names["engine"].global_steps == 5 and names["loss"] < 3.9  # chance is log(64) = 4.16
-    assert names["model"].lm_head.weight.shape == (0,)
+    assert not is_whole(names["model"].lm_head.weight)
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.stem)

@@ -174,6 +174,9 @@ def test_gathered_memory_stays_within_the_limit_and_a_bucket():
 
 @pytest.mark.parametrize("settled", [0, 4])
 def test_more_micro_batches_on_one_rank_under_no_sync(settled):
+    def loss_of(model, data):  # not times zero, which would give the layers of the idle rank a gradient
+        return model(data) if data.rank == update % 2 else torch.zeros((), requires_grad=True, device=DEVICE)
+
     engine, twin = train(Setup(3).engine(LayerDrop), settled), Setup(3).twin(LayerDrop).train(settled)
     for update in range(4):
         for extra in range(2):
@@ -181,7 +184,7 @@ def test_more_micro_batches_on_one_rank_under_no_sync(settled):
             if rank() == update % 2:
                 with engine.no_sync():
                     engine.backward(engine(batch(number)))
-            twin.backward(number, loss_of=lambda model, data, on=update % 2: model(data) * (data.rank == on))
+            twin.backward(number, loss_of=loss_of)
         train(engine, 1, start=10 + update)
         twin.train(1, start=10 + update)
     twin.assert_weights(engine)

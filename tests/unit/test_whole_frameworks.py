@@ -103,11 +103,11 @@ def test_experts(setup, shared_path):
 
 
 @pytest.mark.ranks(2)
-def test_coupling_over_a_split_model_runs_as_before_with_a_warning_or_is_refused(caplog):
-    assert whole_of(train(moe_engine(Setup(2), collection().Prodigy), 1)) is None
-    assert caplog.text.count("Prodigy gets flat slices") == (rank() == 0)
-    with pytest.raises(DeepSpeedExtError, match=r"Prodigy cannot have .* expert parallelism"):
-        moe_engine(Setup(2), collection().Prodigy, ext=WHOLE)
+def test_coupling_over_a_split_model_is_refused_unless_slices_are_asked_for():
+    for ext in ({}, WHOLE):
+        with pytest.raises(DeepSpeedExtError, match=r"Prodigy couples its parameters, .* expert parallelism"):
+            moe_engine(Setup(2), collection().Prodigy, ext=ext)
+    assert whole_of(train(moe_engine(Setup(2), collection().Prodigy, ext={"optimizer_layout": "flat"}), 1)) is None
 
 
 @pytest.mark.slow
