@@ -23,6 +23,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 PRIVATE_NAMES = """
+    autograd.profiler._is_profiler_enabled
     _C._are_functorch_transforms_active _C._current_autograd_node _C._current_graph_task_id _C._nn.linear
     _C._storage_Use_Count _C._will_engine_execute_node Tensor._version UntypedStorage._cdata
     autograd._is_checkpoint_valid autograd.Variable._execution_engine utils._pytree
@@ -71,6 +72,23 @@ def check(names: list[str] = PRIVATE_NAMES) -> None:
                     f"deepspeed_ext relies on {name}, which torch {torch.__version__} does not have. "
                     "docs/support.md lists the versions that are tested."
                 ) from None
+
+
+def profiled(name: str) -> Callable[[F], F]:
+    """Names a function's calls for torch's profiler. While that is off, it only reads a flag."""
+    profiler = torch.autograd.profiler
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not profiler._is_profiler_enabled:
+                return function(*args, **kwargs)
+            with profiler.record_function(f"deepspeed_ext: {name}"):
+                return function(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
 
 
 # The number of the backward pass that this thread is running, or -1.

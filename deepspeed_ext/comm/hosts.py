@@ -78,6 +78,7 @@ class Hosts:
     def receive(self, tensor: torch.Tensor, peer: int, tag: int) -> "_Transfer":
         return _Transfer(self, peer, lambda: self._gloo.recv([tensor], peer, tag))
 
+    @_torch.profiled("exchange")
     def union(self, bits: int, length: int, purpose: object) -> int:
         """Bitwise or of `length` bytes over all ranks, in log2(size) exchanges with ranks ever further away."""
         distance = 1

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._torch import profiled
 from ..comm.group import CommGroup
 from ..comm.rank_sync import RankSync
 from ..ops.reference import SQUARES
@@ -38,6 +39,7 @@ class NormMeter:
         self._window, self._model_parts = window, model_parts
         self._layouts: list[ShardLayout] | None = None
 
+    @profiled("norm")
     def measure(self, detailed: bool) -> GradNormResult:
         """Now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
         comm, reduced = self._window.comm, self._window.reducer.reduced

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from .._torch import profiled
 from ..config.settings import BLOCK, MonitorSettings
 from ..errors import ArgumentError, ConfigError
 from ..gradients.grad_norm import GradNormResult, NonFinite
@@ -106,6 +107,7 @@ class Recorder:
     def is_due(self, step: int) -> bool:
         return step % self._every == 0
 
+    @profiled("monitor")
     def begin(self, update: Update) -> None:
         """Before the update."""
         if update.result.layouts != self._layouts:
@@ -116,6 +118,7 @@ class Recorder:
         self._begun = _Begun(update, self._measure(update), window.storage.loss_scale(), samples, memory)
         self._meter.begin()
 
+    @profiled("monitor")
     def finish(self) -> None:
         """Before the window closes."""
         if self._begun is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .._torch import is_sole_owner, without_graph
+from .._torch import is_sole_owner, profiled, without_graph
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Op
@@ -51,6 +51,7 @@ class BucketQueue:
         self._early: list[tuple[Bucket, float, list[torch.Tensor]]] = []  # this rank's parts of those it stood in for
         self._buffers: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
+    @profiled("reduce")
     def launch(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         streams = self._comm.streams
         repeats = (each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
@@ -113,6 +114,7 @@ class BucketQueue:
             self.finish()
 
     @without_graph
+    @profiled("finish reducing")
     def finish(self, keep: int | None = None) -> None:
         """With `keep`, the latest bucket goes on, and as many elements of those before it."""
         in_flight = self._in_flight

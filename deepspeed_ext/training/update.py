@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .._torch import profiled
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
@@ -133,6 +134,7 @@ class Updater:
             self.update()
         self._adapter.count_update(self._was_applied, lr_kwargs)
 
+    @profiled("update")
     def update(self) -> None:
         window, accumulation, sharded = self._window, self._accumulation, self._stage.sharded
         accumulation.require("step()", phase.UPDATE)
@@ -195,6 +197,7 @@ class Updater:
             self._record(step, before, Outcome.AS_USUAL, is_applied=True)
         return norm
 
+    @profiled("optimizer")
     def _apply(self, norm: float, hooks: tuple[Hooks, Hooks] | None) -> None:
         """`hooks` are the optimizer's, if any rank has some. They see the parameters and the clipped gradients."""
         window, reduced, scale = self._window, self._reduced, self._stage.loss_scale()
@@ -243,6 +246,7 @@ class Updater:
         with self._window.phases.block(Phase.STEP_HOOKS):
             yield
 
+    @profiled("step hooks")
     def _run_step_hooks(self) -> bool:
         """Once for each update. Returns whether they have run now."""
         if self._has_run_hooks or not self._window.is_open:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._torch import inside_func_transform, outside_func_transforms
+from .._torch import inside_func_transform, outside_func_transforms, profiled
 from ..comm.context import CommContext
 from ..comm.shard_server import ServedShards
 from ..ops.kernels import NATIVE_DTYPES
@@ -96,6 +96,7 @@ class Transport:
     def _new_flat(self, bucket: Bucket) -> torch.Tensor:
         return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
 
+    @profiled("gather")
     def _send(self, bucket: Bucket, flat: torch.Tensor) -> Finish:
         params: list[Any] = bucket.params
         if flat.dtype in NATIVE_DTYPES and (self._reads is None or not any(map(disk.is_on_disk, params))):

@@ -123,6 +123,17 @@ def test_one_line_at_start_says_what_is_in_force(setup, optimizer, facts, caplog
     assert rank() or setup.stage < 3 or ("weights 0.0625 MiB" in lines[0] and "optimizer 0.375 MiB" in lines[0])
 
 
+@pytest.mark.skipif(DEVICE.type == "sim", reason="the profiler does not know the simulated device")
+def test_the_profiler_shows_our_phases(shared_path):
+    engine = monitored(Setup(3, persist_below=0), shared_path / "grads.jsonl")
+    engine.register_step_hook(lambda engine: None)
+    with torch.profiler.profile() as profile:
+        engine.backward(loss_of(engine))
+        engine.step()
+    phases = {"gather", "reduce", "finish reducing", "exchange", "norm", "step hooks", "optimizer", "update", "monitor"}
+    assert {f"deepspeed_ext: {phase}" for phase in phases} <= {event.name for event in profile.events()}
+
+
 def too_much(*unused):
     torch.empty(1 << 60, dtype=torch.uint8, device="cpu")
 
