@@ -106,7 +106,7 @@ def _load(whole: WholeOptimizer, saved: Saved) -> None:
     shared = rebuilt(shared, lambda leaf: own.get(leaf, leaf) if _is_parameter(leaf) else leaf, {})
     groups = {param: group for group in whole.tree.groups().values() for param in group["params"]}
     for layout, param in whole.own.items():
-        _move(states[layout.name], whole.device, groups[param])
+        _move(states[layout.name], whole.device, groups.get(param, {}))
     whole.tree.set_states({param: states[layout.name] for layout, param in whole.own.items()})
     places = places_in(whole.tree)
     for path, key in whole.written.keys() - shared.keys():  # by steps that the checkpoint comes before

@@ -19,7 +19,7 @@ from harness import (
     rank,
     train,
 )
-from optimizers import adafactor, adamw, decaying_sgd, muon, two_groups
+from optimizers import adafactor, adamw, collection, decaying_sgd, muon, two_groups
 from small_model import Experts
 from whole_layout import slow, train_together
 
@@ -104,6 +104,17 @@ def test_one_rank_saves_the_state_dict_and_any_optimizer_loads_it(setup, make):
     twin.assert_weights(other)
 
 
+@pytest.mark.parametrize("stage", [2, slow(3)])
+@pytest.mark.ranks(2)
+def test_a_state_dict_in_the_optimizers_own_form_loads(stage):
+    engine, twin = together(Setup(stage), lambda params: collection().Lookahead(adamw(params), k=2), 3)
+    saved = [copy.deepcopy(each.optimizer.state_dict()) for each in (engine, twin)]
+    train_together(engine, twin, 2, start=3)
+    engine.optimizer.load_state_dict(saved[0]), twin.optimizer.load_state_dict(saved[1])
+    train_together(engine, twin, 2, start=5)
+    assert_alike(engine, twin)
+
+
 @pytest.mark.ranks(2)
 def test_a_copy_of_the_optimizer_is_a_plain_one():
     engine, twin = together(Setup(2), adamw)
@@ -129,12 +140,12 @@ def test_the_scalars_in_a_scalar_parameters_state_reach_deepspeed_as_scalars(sta
     assert_close(*({name: end[name] for name in end if "unused" not in name} for end in (ours, theirs)))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(("stage", "make"), [(2, adamw), (3, adamw), slow(2, adafactor)])
 @pytest.mark.parametrize("change", ["split", "move", "remove"])
 @pytest.mark.ranks(2)
-def test_groups_that_were_rearranged_resume_with_their_own_options(stage, change, shared_path):
+def test_groups_that_were_rearranged_resume_with_their_own_options(stage, make, change, shared_path):
     def start():
-        engine = Setup(stage).engine(Net, lambda params: adamw(two_groups(params)))
+        engine = Setup(stage).engine(Net, lambda params: make(two_groups(params)))
         groups = engine.optimizer.param_groups
         if change == "split":
             engine.optimizer.add_param_group({"params": groups[0]["params"].pop()})

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
+from deepspeed.checkpoint.constants import BASE_OPTIMIZER_STATE, OPTIMIZER_STATE_DICT
 
 from ...comm.ops import Kind, Op
 from ...gradients.window import Window
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as _Stock
 else:
     _Stock = object
+
+_STOCK_KEYS = frozenset({BASE_OPTIMIZER_STATE, OPTIMIZER_STATE_DICT})  # the state dict of each wrapper has one
 
 
 class Links(NamedTuple):
@@ -181,7 +184,7 @@ class ExtendedOptimizer(_Stock):
         stage, given = self._stage, args[0] if args else kwargs.get("state_dict_list", kwargs.get("state_dict"))
         if isinstance(given, list):  # stage 0 gets one for all ranks, and a universal checkpoint gives none
             given = given[min(torch.distributed.get_rank(self.dp_process_group), len(given) - 1)]
-        if given and "param_groups" in given and not stage.is_in_checkpoint:
+        if given and not stage.is_in_checkpoint and ("param_groups" in given or _STOCK_KEYS.isdisjoint(given)):
             return self.optimizer.load_state_dict(given)
         given, with_state = given or {}, kwargs.get("load_optimizer_states", args[1] if len(args) > 1 else True)
         saved = given.get(checkpoint.KEY) if with_state and self.whole else None
