@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import is_sole_owner, without_graph, without_subclass_functions
+from .._torch import is_sole_owner, without_graph
 from ..comm.context import CommContext
 from .layout import ShardLayout
 from .reduced_grads import ReducedGrads
@@ -50,10 +50,9 @@ class Reading:
 
 
 def _taken_out(layouts: Iterable[ShardLayout]) -> Iterator[tuple[ShardLayout, torch.Tensor]]:
-    with without_subclass_functions():
-        found = [(layout, grad) for layout in layouts if (grad := layout.param.grad) is not None]
-        for layout, _ in found:
-            layout.param.grad = None
+    found = [(layout, grad) for layout in layouts if (grad := layout.param.grad) is not None]
+    for layout, _ in found:
+        layout.param.grad = None
     return iter(found)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from .._torch import without_subclass_functions
 from ..comm.ops import Kind, Op
 from ..errors import UnsupportedError, WindowError
 from ..gradients import phase
@@ -223,7 +222,6 @@ class Accumulation:
         self.losses.clear()
         self._loss_count = 0
         self._direct.forget()
-        with without_subclass_functions():
-            for param in self._param_index.params.values():
-                if param.grad is not None and not param.grad.numel():
-                    param.grad = None
+        for param in self._param_index.params.values():
+            if param.grad is not None and not param.grad.numel():
+                param.grad = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import without_dispatch, without_subclass_functions
+from .._torch import without_dispatch
 from ..gradients.window import Window
 from ..zero3.params import is_partitioned
 from .stage import Stage
@@ -25,7 +25,7 @@ class Block(NamedTuple):
 def held_blocks(stage: Stage, window: Window) -> dict[int, Block]:
     """By their addresses. Where the ranks train on CPUs, all of it counts as the device's."""
     blocks: dict[int, Block] = {}
-    with without_subclass_functions(), without_dispatch():
+    with without_dispatch():
         for kind, tensor in _tensors(stage, window):
             if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
                 storage = tensor.untyped_storage()
