@@ -185,9 +185,8 @@ class Fetcher:
     def emptied(self) -> Iterator[None]:
         """For DeepSpeed's checkpoints, which hold partitioned weights as empty tensors."""
         self.keep_writes()
-        with emptied(self.gatherer.of):
+        with self.persistent.restored_in_place(), emptied(self.gatherer.of):
             yield
-        self.persistent.restore()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """Weights that stay whole. The program can write to either copy: the parameter, or its partition."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from .._torch import DATA, version_of
@@ -47,6 +50,19 @@ class PersistentWeights:
         if missing := [each for each in self._all if each.weight.state is not WHOLE]:
             self._gatherer.fetch(missing)
             self.mark_alike(missing)
+
+    @contextlib.contextmanager
+    def restored_in_place(self) -> Iterator[None]:
+        """Afterwards each has its storage again, which the program may hold: in a `state_dict()`, or for an EMA."""
+        before = {each: each.weight.whole for each in self._all if each.numel and each.weight.state is WHOLE}
+        yield
+        self.restore()
+        for each, old in before.items():
+            weight, new = each.weight, each.weight.whole
+            is_like = old.dtype == new.dtype == weight.stored_dtype and old.device == new.device
+            if is_like and not (old.is_set_to(new) or weight.is_its_partition or old.is_inference()):
+                weight.free()
+                weight.install(old.copy_(new))
 
     def keep_writes(self, among: list[ZeroParam] | None = None) -> None:
         """Brings the partitions up to date."""

@@ -411,3 +411,14 @@ def test_a_forked_worker_is_refused():
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     twin.train(1, start=1).assert_weights(train(engine, 1, start=1))
+
+
+@pytest.mark.parametrize("setup", [Setup(2), Setup(3), Setup(3, "bf16", offload=True)], ids=str)
+def test_a_kept_state_dict_follows_the_weights_through_checkpoints(setup, shared_path):
+    engine = setup.engine()
+    kept = engine.module.state_dict()
+    for call in (engine.save_checkpoint, engine.load_checkpoint):
+        call(shared_path)
+        expected = weights(train(engine, 1))
+        assert_identical({name: kept[name].float().clone() for name in expected}, expected)
+    setup.twin().train(1).assert_weights(engine)
