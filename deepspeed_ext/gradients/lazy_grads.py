@@ -93,9 +93,6 @@ class LazyGradView(ParamGradView):
         self._has_shown = False
         self.values.forget(is_over=True)
 
-    def withheld(self) -> set[int]:
-        return {layout.index for layout in self._withheld}
-
     def warn_if_zeroed(self) -> None:
         self.window.take_back()
         for layout in self._withheld:

@@ -62,8 +62,8 @@ class ParamGradView:
         """The optimizer is about to take the gradients, or the window to be dropped."""
 
     def withheld(self) -> set[int]:
-        """The layouts that the update must leave alone, where the optimizer cannot tell that from `.grad`."""
-        return set()
+        """The layouts that the update must leave alone."""
+        return {layout.index for layout in self._withheld}
 
     def shows(self, layout: ShardLayout) -> bool:
         return layout in self._shown

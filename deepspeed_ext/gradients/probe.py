@@ -161,7 +161,7 @@ class ProbeReceiver:
                 "way to that weight. Run the forward pass inside the probe."
             )
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool) -> None:
         self.window.close()
 
     def step(self, lr_kwargs: dict[str, Any] | None) -> None:

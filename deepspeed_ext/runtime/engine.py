@@ -281,7 +281,7 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def zero_grad(self, training: Training, set_to_none: bool = True) -> None:
-        training.receiver.zero_grad()
+        training.receiver.zero_grad(set_to_none)
         if not training.updater.is_updating:
             for param in training.param_index.params.values():
                 if id(param) not in training.window.layout_of and param.grad is not None:

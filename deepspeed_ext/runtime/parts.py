@@ -110,8 +110,8 @@ def build_training(
     def active_window() -> Window:
         return receivers[-1].window
 
-    def zero_grad() -> None:
-        receivers[-1].zero_grad()
+    def zero_grad(set_to_none: bool) -> None:
+        receivers[-1].zero_grad(set_to_none)
 
     fetcher = outside_tools = None
     if (offload := adapter.parameter_offload) is not None:
@@ -137,12 +137,12 @@ def build_training(
     return Training(*parts, changes, join, outside_tools, fetcher, checkpoints, receivers)
 
 
-def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[], None]) -> Callable[[], None]:
+def _with_sharers(adapter: EngineAdapter, zero_grad: Callable[[bool], None]) -> Callable[[bool], None]:
     """Extends `zero_grad` to the other engines that the optimizer serves."""
 
-    def for_all() -> None:
-        zero_grad()
+    def for_all(set_to_none: bool) -> None:
+        zero_grad(set_to_none)
         for other in adapter.optimizer_sharers():
-            other.zero_grad()
+            other.zero_grad(set_to_none)
 
     return for_all

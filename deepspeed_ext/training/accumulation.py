@@ -13,6 +13,7 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..log import warn
+from ..reduction.reducer import set_bits
 from .direct_backward import DirectBackward
 from .extra_passes import ExtraPasses, Origin
 from .stage import Stage
@@ -48,6 +49,8 @@ class Accumulation:
         self._steps = 0  # calls of `step` that did not update
         self._held_back = 0  # backward passes under `no_sync`
         self._coalesced = 0  # backward passes up to the end of a `coalesce_grad_reduction` block
+        self._stepped = 0  # a bit set of the last update's gradients
+        self._zeroed = 0  # those of them that `zero_grad(set_to_none=False)` has kept as zeros
 
     def require(self, call: str, ruled_out: set[Phase]) -> None:
         self._window.phases.require(call, ruled_out)
@@ -131,9 +134,10 @@ class Accumulation:
                     f"gradient_accumulation_steps={steps}, one call of step() in {steps} does. Call it after each."
                 )
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, set_to_none: bool) -> None:
         """Drops the passes that no step has followed. A window's last pass takes the window with it."""
         window, extra = self._window, self._extra
+        self._stepped = self._zeroed = 0 if set_to_none else self._stepped
         if Phase.FAILED in window.phases:
             warn("zero_grad() after a failed backward drops the whole accumulation window.")
             return self.discard()
@@ -150,6 +154,14 @@ class Accumulation:
             if extra.has_micro_batches:
                 self.losses[:], self._loss_count = self._earlier_losses
                 self.status = Status.WITHDRAWN if is_complete else Status.ACCUMULATING
+
+    def take_due(self) -> int:
+        """The bit set of the parameters that this update steps: those whose `.grad` would not be `None`."""
+        window = self._window
+        zeroed = (window.layouts[index] for index in set_bits(self._zeroed))
+        due = window.reducer.reduced.used | sum(1 << each.index for each in zeroed if each.param.requires_grad)
+        self._stepped, self._zeroed = due & ~sum(1 << index for index in window.view.withheld()), 0
+        return self._stepped
 
     def place(self) -> list[int]:
         return [self._adapter.micro_steps(), self._steps]

@@ -273,8 +273,8 @@ class EngineAdapter:
     def set_micro_steps(self, count: int) -> None:
         self.engine.micro_steps = count
 
-    def zero_grad(self) -> None:
-        self.engine.zero_grad()
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.engine.zero_grad(set_to_none)
 
     def call_step_hook(self, hook: Callable[[Any], object]) -> None:
         hook(self.engine)

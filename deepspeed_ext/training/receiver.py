@@ -66,8 +66,8 @@ class TrainingReceiver:
             self._begin_backward(None)
             after_this_backward(functools.partial(self._adapter.backward_epilogue, window))
 
-    def zero_grad(self) -> None:
-        self._accumulation.zero_grad()
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._accumulation.zero_grad(set_to_none)
 
     def step(self, lr_kwargs: dict[str, Any] | None) -> None:
         self._accumulation.step(lr_kwargs)

@@ -213,7 +213,7 @@ class Updater:
             self._sync_with_changes(Kind.UPDATE)
             if not window.is_open:
                 return
-        used = reduced.used & ~sum(1 << index for index in window.view.withheld())
+        used = self._accumulation.take_due()
         if self._stage.sharded is None:  # the optimizer takes the stores themselves from `.grad`
             window.view.retire()
         with window.phases.block(Phase.UPDATING):

@@ -52,6 +52,24 @@ def test_a_parameter_that_no_rank_used_is_skipped_and_has_its_own_count(setup, m
     assert_identical(weights(engine)["experts.3.weight"], twin.start["experts.3.weight"])
 
 
+@pytest.mark.parametrize("setup", EACH_STORAGE, ids=str)
+@pytest.mark.parametrize("make", [adamw, slow(adafactor)])
+@pytest.mark.ranks(2)
+def test_a_gradient_that_is_kept_as_zeros_goes_on_moving_its_parameter(setup, make):
+    engine, twin = setup.engine(Experts, make), setup.twin(Experts, make)
+    for number in range(9):
+        engine.backward(engine(batch(number)))
+        twin.backward(number)
+        if number == 2:
+            engine.module.shared.bias.grad = twin.model.shared.bias.grad = None
+        engine.step()
+        twin.optimizer.step()
+        for optimizer in (engine.optimizer if number % 2 else engine.module, twin.optimizer):
+            optimizer.zero_grad(set_to_none=number == 6)
+    twin.assert_weights(engine)
+    assert engine.optimizer.state[engine.module.experts[0].weight]["step"] == 8
+
+
 @pytest.mark.parametrize("setup", [Setup(1), Setup(3, offload=True)], ids=str)
 @pytest.mark.parametrize(
     "options", [{"weight_decay": 0.1}, {"maximize": True, "lr": torch.tensor(0.02)}, {"betas": (0.5, 0.6)}]

@@ -102,4 +102,4 @@ def _step(optimizer: Any, stock: Callable[..., Any], closure: Callable[[], Any] 
 
 
 def _zero_grad(optimizer: Any, stock: Callable[..., Any], set_to_none: bool | None = None) -> None:
-    optimizer.optimizer.zero_grad()
+    optimizer.optimizer.zero_grad(set_to_none is not False)

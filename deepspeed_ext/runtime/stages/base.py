@@ -40,7 +40,7 @@ class Links(NamedTuple):
 
     window: Window
     updater: Updater
-    zero_grad: Callable[[], None]
+    zero_grad: Callable[[bool], None]
     add_layouts: Callable[[list[ShardLayout]], None]
 
 
@@ -160,7 +160,7 @@ class ExtendedOptimizer(_Stock):
         self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stage.links.zero_grad()
+        self._stage.links.zero_grad(set_to_none)
 
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():

@@ -95,8 +95,9 @@ class Stage0(_Replicated):
 
     @torch.no_grad()
     def step(self, grads: Gradients) -> None:
-        for layout in grads.layouts if self.in_grad is not InGrad.ALL else ():
-            layout.param.grad = grads.stores[layout] if grads.used >> layout.index & 1 else None
+        for layout in grads.layouts:
+            if self.in_grad is not InGrad.ALL or layout.param.grad is None:
+                layout.param.grad = grads.stores[layout] if grads.used >> layout.index & 1 else None
         held = [param for layout in grads.layouts if (param := layout.param).grad is not None]
         if grads.factor != 1 and held:
             multiply_each([param.grad for param in held], grads.factor)  # type: ignore[misc]
