@@ -289,6 +289,7 @@ class Updater:
             return
         result = self._meter.measure(detailed=self._recorder is not None)
         self._discarded_norm = result.norm / window.storage.loss_scale() if result.is_finite else math.inf
+        self._accumulation.has_overflowed = not result.is_finite
         self.nonfinite.clear()
         is_routine = not result.is_finite and self._is_routine(self._trace_nonfinite(result))
         self._record(self._adapter.updates() + 1, result, Outcome.OVERFLOW if is_routine else Outcome.DISCARDED)

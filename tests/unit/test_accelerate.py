@@ -283,14 +283,16 @@ def test_an_overflow_skips_the_update_and_the_scheduler(stage, by):
     assert model.skipped_steps == 1
 
 
-@pytest.mark.parametrize(("stage", "by"), [(0, "norm"), (2, "some"), (3, "norm")])
+@pytest.mark.parametrize(("stage", "by"), [(0, "norm"), (2, "some"), (3, "norm"), (0, "hook"), (3, "hook")])
 def test_the_loss_scale_falls_when_the_program_drops_an_overflow(stage, by):
     setup = Setup(stage, "fp16")
     accelerator, model, optimizer = prepared(setup, fp16={"enabled": True, "initial_scale_power": 8, "hysteresis": 1})
+    if by == "hook":
+        model.register_step_hook(lambda engine: engine.grads.global_norm() < 100 or engine.grads.discard())
     for factor in (1e6, 1):
         accelerator.backward(factor * model(batch(0)))
         params = (model.module.blocks if by == "some" else model).parameters()
-        if accelerator.clip_grad_norm_(params, 100).isfinite():
+        if by == "hook" or accelerator.clip_grad_norm_(params, 100).isfinite():
             optimizer.step()
         optimizer.zero_grad()
         assert model.optimizer.loss_scale == 128
