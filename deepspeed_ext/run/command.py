@@ -57,8 +57,8 @@ def _supervise(command: list[str], environment: dict[str, str]) -> int:
             command[0], command, environment, setsigmask=mask, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ]
         )
         while True:
-            arrived = signal.sigwaitinfo(awaited)
-            if arrived.si_signo == signal.SIGCHLD:
+            arrived = signal.sigtimedwait(awaited, 0.5)  # a thread that a library has started may take the SIGCHLD
+            if arrived is None or arrived.si_signo == signal.SIGCHLD:
                 # A container's first process inherits every orphan, and must bury it.
                 while (ended := os.waitpid(-1 if os.getpid() == 1 else child, os.WNOHANG))[0]:
                     if ended[0] == child:
