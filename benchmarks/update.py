@@ -128,7 +128,8 @@ def floor(numel: int, device: torch.device) -> Callable[[], float]:
 
 
 def step_time(case: Case) -> dict[str, dict[str, float]]:
-    trainers = {name: Trainer(package, case) for name, package in PACKAGES.items()}
+    is_slow = case.stage == 3 and case.shape.blocks > LORA.blocks  # each of DeepSpeed's passes takes about a minute
+    trainers = {name: Trainer(PACKAGES[name], case) for name in (["ours"] if is_slow else PACKAGES)}
     runs = {name: trainer.step for name, trainer in trainers.items()}
     runs["floor"] = floor(case.shape.numel, torch.device("cpu") if case.offload else DEVICE)
     rows = {name: quantiles(times) for name, times in take_turns(runs, 7, warmup=2, times_itself=True).items()}
