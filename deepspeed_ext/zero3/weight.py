@@ -166,6 +166,8 @@ class Weight:
     def keep_writes(self) -> None:
         """For a whole weight. See Note [Writes to whole weights]."""
         param = self.param
+        if self.is_its_partition and param.is_set_to(self.whole) and _torch.shares_storage(param, param.ds_tensor):
+            return
         if self.is_unwritten() or param.ds_status is not AVAILABLE or not self._can_be_lazy():
             return
         if is_gathered_by_user(param):  # the block's end decides what becomes of a write
