@@ -128,7 +128,7 @@ def floor(numel: int, device: torch.device) -> Callable[[], float]:
 
 
 def step_time(case: Case) -> dict[str, dict[str, float]]:
-    is_slow = case.stage == 3 and case.shape.blocks > LORA.blocks  # each of DeepSpeed's passes takes about a minute
+    is_slow = case.stage == 3 and case.shape.blocks > LORA.blocks  # DeepSpeed's passes take over a minute
     trainers = {name: Trainer(PACKAGES[name], case) for name in (["ours"] if is_slow else PACKAGES)}
     runs = {name: trainer.step for name, trainer in trainers.items()}
     runs["floor"] = floor(case.shape.numel, torch.device("cpu") if case.offload else DEVICE)
