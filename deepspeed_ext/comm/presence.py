@@ -95,7 +95,8 @@ class Presence:
     def status(self, asker: int) -> Status:
         while True:
             status, awaited = self._status, self._hosts.awaited
-            foreign = self._foreign_with(asker)
+            # A thread that is inside torch when Python shuts down aborts the process.
+            foreign = 0 if status.activity is Activity.ENDING else self._foreign_with(asker)
             if status is self._status:
                 return status._replace(foreign=foreign, awaited=awaited)
 
