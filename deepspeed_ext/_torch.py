@@ -64,14 +64,15 @@ def check(names: list[str] = PRIVATE_NAMES) -> None:
     scheduler = schedulers.ChainedScheduler([schedulers.ConstantLR(optimizer)])
     note_step(optimizer)
     for owner, own in ((torch, names), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
-        for name in own:
-            try:
-                operator.attrgetter(name)(owner)
-            except AttributeError:
-                raise UnsupportedError(
-                    f"deepspeed_ext relies on {name}, which torch {torch.__version__} does not have. "
-                    "docs/support.md lists the versions that are tested."
-                ) from None
+        require_names(owner, own, f"torch {torch.__version__}", "docs/support.md lists the versions that are tested.")
+
+
+def require_names(owner: Any, names: list[str], release: str, remedy: str) -> None:
+    for name in names:
+        try:
+            operator.attrgetter(name)(owner)
+        except AttributeError:
+            raise UnsupportedError(f"deepspeed_ext relies on {name}, which {release} does not have. {remedy}") from None
 
 
 def profiled(name: str) -> Callable[[F], F]:

@@ -16,8 +16,9 @@ def connect(engine: Any) -> None:
         return
     recorder = engine._training and engine._training.recorder
     if (trainer := _lightning_trainer(engine.module)) is not None:
-        _divide_loss_once(trainer.precision_plugin, engine)
-        _call_hooks_once_per_update(trainer.precision_plugin, engine)
+        if engine._training is not None:
+            _divide_loss_once(trainer.precision_plugin, engine)
+            _call_hooks_once_per_update(trainer.precision_plugin, engine)
         if recorder:
             recorder.listeners += [functools.partial(_log_to_lightning, trainer, logger) for logger in trainer.loggers]
     elif recorder and (trainer := _calling_trainer()) is not None:
@@ -51,7 +52,7 @@ def _lightning_trainer(model: Any) -> Any:
 
 def _call_hooks_once_per_update(precision: Any, engine: Any) -> None:
     """Under DeepSpeed alone, Lightning calls `on_before_optimizer_step` and its clipping hook at every micro-batch."""
-    if engine._training is None or not hasattr(type(precision), "_after_closure"):
+    if not hasattr(type(precision), "_after_closure"):
         return
     adapter, stock = engine._adapter, functools.partial(type(precision)._after_closure, precision)
 
@@ -69,8 +70,7 @@ def _divide_loss_once(precision: Any, engine: Any) -> None:
     def backward(loss: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         stock(loss * model.trainer.accumulate_grad_batches, model, *args, **kwargs)
 
-    if engine._training is not None:
-        engine._patches.set(precision, "backward", backward)
+    engine._patches.set(precision, "backward", backward)
 
 
 def _log_to_lightning(trainer: Any, logger: Any, record: Record) -> None:

@@ -5,7 +5,6 @@ In accelerate's own DeepSpeed path, `backward` also runs the update, and the opt
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 
-from ...errors import UnsupportedError
+from ..._torch import require_names
 from ...patching import Patches
 from .loop import Loop, loop_of
 from .prepare import prepare, whole_state_dict
@@ -69,14 +68,8 @@ def _under_deepspeed(accelerator: Any) -> Any:
 
 
 def _check(owner: Any, names: list[str]) -> None:
-    for name in names:
-        try:
-            operator.attrgetter(name)(owner)
-        except AttributeError:
-            raise UnsupportedError(
-                f"deepspeed_ext relies on {name}, which accelerate {accelerate.__version__} does not have. Install a "
-                'release that we have tested: pip install "accelerate>=1.11,<1.17".'
-            ) from None
+    remedy = 'Install a release that we have tested: pip install "accelerate>=1.11,<1.17".'
+    require_names(owner, names, f"accelerate {accelerate.__version__}", remedy)
 
 
 @contextlib.contextmanager
