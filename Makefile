@@ -67,7 +67,7 @@ test-simulated: $(READY)
 	$(call unit,2) -p simulated -m "not slow" $(QUICK_ON_DEVICE)
 ifndef BRIEF
 	$(call unit,2) -p simulated -k offload $(addprefix --ignore=,$(ON_DEVICE) $(QUICK_ON_DEVICE)) -m "not slow" tests/unit
-	$(call unit,2) -p simulated -k "(every_loop and z3) or (examples and simulated-device) or (twins and fp16)" \
+	$(call unit,2) -p simulated -k "(every_loop and z3) or (examples and development) or (twins and fp16)" \
 		$(patsubst %,tests/unit/test_%.py,lightning docs nvme_offload)
 endif
 

@@ -1,4 +1,4 @@
-"""What a window is busy with, and which calls that rules out. docs/development.md has a diagram."""
+"""What a window is busy with, and which calls that rules out."""
 
 import contextlib
 import enum

@@ -146,7 +146,7 @@ def main():
                 result = run(column, known[name], out / name)
                 (out / name / f"{column}.json").write_text(json.dumps(result))
                 print(f"{name:32}{column:10}{result.get('error', 'passed')[:150]}", flush=True)
-    documented = (ROOT / "docs/gather-on-use.md").read_text()
+    documented = (ROOT / "docs/support.md").read_text()
     return any(f"`{name}`" not in documented for name in summarize([out / name for name in names]))
 
 

@@ -7,12 +7,13 @@ import math
 import accelerate
 import harness
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from accelerate.utils import DummyOptim, DummyScheduler
 from documents import ROOT, blocks
 from harness import DEVICE, STAGES, Net, Setup, assert_close, assert_ours_ran, batch, seeded, sgd, weights
-from language_models import llama, tokens
+from language_models import llama
 from small_model import Small, plain
 from test_hugging_face import (  # noqa: F401
     engine_of,
@@ -582,13 +583,12 @@ def test_trainers_callback_sees_and_edits_the_clipped_gradient(stage, shared_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "language"), [("README.md", "py"), ("docs/hugging-face.md", "python")])
-def test_the_loops_in_the_docs_train(page, language):
-    model, rows = seeded(llama), [tokens(batch(number))[0].cpu() for number in range(6)]
-    loader = torch.utils.data.DataLoader([{"input_ids": row, "labels": row} for row in rows])
-    names = {"deepspeed_ext": deepspeed_ext, "model": model, "optimizer": sgd(model.parameters()), "loader": loader}
+def test_the_readmes_program_trains_and_saves(shared_path, monkeypatch):
+    monkeypatch.chdir(shared_path)
     reset_frameworks()
-    if language == "py":  # a part of the reader's script
-        names["accelerator"] = accelerator_for(Setup(3))
-    exec(blocks(ROOT / page, language)[0].code, names)
-    assert engine_of(names["model"]).global_steps == 3
+    exec(blocks(ROOT / "README.md", "python")[0].code, names := {})
+    engine = engine_of(names["model"])
+    assert engine.global_steps == 3 and engine.zero_optimization_stage() == 3
+    torch.distributed.barrier()
+    saved = safetensors.torch.load_file("trained/model.safetensors")["transformer.wte.weight"]
+    assert torch.equal(saved, engine.module.lm_head.weight.detach().clone().cpu())

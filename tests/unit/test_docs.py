@@ -13,14 +13,15 @@ from deepspeed_ext.training.adapter import live_engines
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 
 START = ROOT / "docs" / "getting-started.md"
-FOR_FRAMEWORKS = {"hugging-face.md", "lightning.md"}  # their examples are parts of the reader's own script
+FOR_FRAMEWORKS = {"README.md", "frameworks.md"}  # test_accelerate.py runs the first; the other has parts of a script
 WITH_CODE = [page for page in PAGES if blocks(page, "python") and page != START and page.name not in FOR_FRAMEWORKS]
 CONFIGS = [block for page in PAGES if page.name not in FOR_FRAMEWORKS for block in blocks(page, "json")]
 
 
 def run(page, names):
     for block in blocks(page, "python"):
-        exec(compile("\n" * block.line + block.code, page, "exec"), names)  # tracebacks show the page's own lines
+        if DEVICE.type == "sim" or "import simulated" not in block.code:
+            exec(compile("\n" * block.line + block.code, page, "exec"), names)  # tracebacks show the page's own lines
 
 
 @pytest.fixture
@@ -33,13 +34,6 @@ def names(shared_path, monkeypatch):
     deepspeed_ext.unpatch()
     for adapter in reversed([adapter for adapter in live_engines() if adapter not in earlier]):
         adapter.engine.destroy()
-
-
-def start_over(names):
-    """For an example that calls `initialize` on a model and an optimizer of the reader's."""
-    names["engine"].destroy()
-    names["model"] = names["make_model"]()
-    names["optimizer"] = torch.optim.AdamW(names["model"].parameters())
 
 
 def assert_trains(engine, batch):
@@ -59,10 +53,6 @@ def test_the_program_learns_with_partitioned_weights(names):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.stem)
 def test_examples_run_and_training_goes_on(page, names):
-    if page.name == "simulated-device.md" and DEVICE.type != "sim":
-        pytest.skip("this page's example needs the simulated device")
-    if "initialize(model=model, optimizer=optimizer" in blocks(page, "python")[0].code:
-        start_over(names)
     run(page, names)
     assert_trains(names["engine"], names["batch"])
 
@@ -73,6 +63,7 @@ def test_configs_train(block, names, shared_path):
     for offload in config["zero_optimization"].values():
         if isinstance(offload, dict) and "nvme_path" in offload:
             offload["nvme_path"] = str(shared_path)
-    start_over(names)
-    engine, *_ = deepspeed_ext.initialize(model=names["model"], optimizer=names["optimizer"], config=config)
+    names["engine"].destroy()
+    model = names["make_model"]()
+    engine, *_ = deepspeed_ext.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     assert_trains(engine, names["batch"])
