@@ -181,8 +181,8 @@ class GradientReader:
 
     def _no_window(self, call: str) -> Exception:
         return WindowError(
-            f"{call} found no gradients: they exist from the first backward of a window until the update. Where the "
-            "update follows at once, as inside accelerator.backward, read them in engine.register_step_hook(fn)."
+            f"{call} found no gradients: they exist from the first backward of a window until the update. Where a "
+            "framework or a pipeline runs both, read them in engine.register_step_hook(fn)."
         )
 
     def _has_gradient(self, param: torch.Tensor) -> bool:
