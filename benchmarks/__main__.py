@@ -38,12 +38,14 @@ NAMES = [
     "muon",
     "per_sample",
     "checkpoints",
+    "interfaces",
     "timeline",
+    "nvme",
     "bad_data",
     "verdict",
     "latency",
 ]
-DEFAULT_NAMES = NAMES[:-3]  # of the others, two download models and one needs root
+DEFAULT_NAMES = NAMES[:-4]  # of the others, one needs libaio, two download models and one needs root
 
 
 def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
@@ -58,7 +60,10 @@ def launches(name: str, ranks: int, out: str) -> list[Callable[[], int]]:
         return update_launches(module)
     if name == "per_sample":
         return [partial(run_ranks, module, [each] * size) for size in (1, ranks) for each in ({}, RETURN_FREED_MEMORY)]
-    environments = {"memory": [RETURN_FREED_MEMORY], "probe": [{}, RETURN_FREED_MEMORY]}.get(name, [{}])
+    if name == "interfaces":
+        return [partial(run_ranks, module, [{}] * ranks), partial(run_program, module)]
+    both = [{}, RETURN_FREED_MEMORY]
+    environments = {"memory": [RETURN_FREED_MEMORY], "probe": both, "nvme": both}.get(name, [{}])
     return [partial(run_ranks, module, [environment] * ranks) for environment in environments]
 
 
@@ -96,7 +101,7 @@ def run(name: str, ranks: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last three by default"
+        "names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; all but the last four by default"
     )
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="for results.json and step.png")
     parser.add_argument("--ranks", type=int, help="by default one for each GPU, or 2 on the CPU")

@@ -8,7 +8,7 @@ def main() -> None:
     start()
     results = {}
     for stage in (2, 3):
-        for gas, rounds in ((4, 5), (16, 3)):
+        for gas, rounds in ((4, 3), (16, 2)):
             case = f"stage {stage}, {gas} micro-batches"
             trainers = {
                 "stock": Trainer(f"stock {stage}", "dense", gas=gas),

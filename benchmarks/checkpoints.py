@@ -62,7 +62,8 @@ def saving(size: Size, folder: Path) -> dict[str, dict[str, float]]:
         "our load, same ranks": lambda: ours.load_checkpoint(folder / "stock"),
         "our load, same ranks, unchecked": load_unchecked,
     }
-    rows = interleaved(saves, rounds=8, warmup=1) | interleaved(loads, rounds=5, warmup=1)
+    rounds = 7 if size == SIZES["usual"] else 3
+    rows = interleaved(saves, rounds, warmup=1) | interleaved(loads, rounds, warmup=1)
     rows["our save"]["parameters"] = sum(param.ds_numel for param in ours.parameters())
     return rows
 

@@ -81,7 +81,7 @@ def main() -> None:
     if not ON_GPU:
         torch.compiler.set_stance("force_eager")  # DeepSpeed's Muon would be compiled, and torch's is not
     trainers = {name: MuonTrainer(name, "dense") for name in ENGINES}
-    rows = interleaved({name: trainer.step for name, trainer in trainers.items()}, 25 if ON_GPU else 8, title="Muon")
+    rows = interleaved({name: trainer.step for name, trainer in trainers.items()}, 25 if ON_GPU else 3, title="Muon")
     for name, trainer in trainers.items():
         rows[name]["state_mib"] = trainer.state_mib()
         if trainer.engine is not None:  # shows what each one clips

@@ -103,7 +103,7 @@ def main() -> None:
     results = {}
     for case, make_model in {"experts": Mixture, "text-only batches": VisionLanguage}.items():
         runs = {"stock 3, with the workaround": Run(make_model, False), "ours 3": Run(make_model, True)}
-        rows = results[case] = interleaved({name: run.step for name, run in runs.items()}, rounds=30, warmup=5)
+        rows = results[case] = interleaved({name: run.step for name, run in runs.items()}, rounds=20, warmup=5)
         for name, run in runs.items():
             rows[name]["gathered_mib"] = run.most_gathered()
             run.engine.destroy()

@@ -84,7 +84,7 @@ def times(kind: str) -> dict[str, dict[str, float]]:
         spent[name].append(1e3 * (time.process_time() - begin))
 
     runs = {name: partial(timed, name, run) for _, own in built for name, run in own.items()}
-    rows = interleaved(runs, rounds=7, warmup=1, title=kind)
+    rows = interleaved(runs, rounds=5 if kind == "dense" else 9, warmup=1, title=kind)
     for name, row in rows.items():
         row["cpu_ms"] = statistics.median(spent[name][1:])
         row["time_ratio"] = row["median_ms"] / rows["plain"]["median_ms"]

@@ -31,7 +31,7 @@ def measure(kind: str, stage: int) -> dict[str, dict[str, float]]:
         "grads.norms": ours.engine.grads.norms,
         "grads.items": lambda: consume(ours.engine.grads.items()),
     }
-    rows = interleaved(runs, rounds=15, warmup=2, title=f"{kind}, stage {stage}")
+    rows = interleaved(runs, rounds=9, warmup=2, title=f"{kind}, stage {stage}")
     for name, baseline in (("grads.norms", "stock norms"), ("grads.items", "stock wholes")):
         rows[name]["times_stock"] = rows[baseline]["median_ms"] / rows[name]["median_ms"]
     stock.destroy()

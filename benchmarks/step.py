@@ -6,7 +6,7 @@ from .measuring import ON_GPU, report, save
 from .trainers import Trainer, compare_steps, start
 
 ENGINES = ["no communication", "DDP", "FSDP2", *(f"{who} {stage}" for stage in range(4) for who in ("stock", "ours"))]
-CASES = {"dense": ("dense", 32, 25), "lora": ("lora", 32, 25), "dense, 512 tokens": ("dense", 512, 8)}
+CASES = {"dense": ("dense", 32, 11), "lora": ("lora", 32, 11), "dense, 512 tokens": ("dense", 512, 3)}
 
 
 def main() -> None:
