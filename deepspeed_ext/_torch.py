@@ -44,6 +44,7 @@ PRIVATE_NAMES = """
     Tensor._make_wrapper_subclass Tensor._typed_storage Tensor._cdata Tensor._lazy_clone _C._is_cow_tensor
     ops.aten._has_compatible_shallow_copy_type _has_compatible_shallow_copy_type
     _dynamo Tensor._use_count _C._dispatch_keys nn.Module._apply distributed.Work.unbox
+    nn.Module._load_from_state_dict
     _C._dispatch_has_kernel_for_dispatch_key _C._set_throw_on_mutable_data_ptr
     utils._foreach_utils._foreach_supported_types ops.aten._foreach_norm ops.aten._foreach_mul_ ops.aten._foreach_div_
     overrides._get_current_function_mode_stack overrides._pop_mode overrides._push_mode utils._python_dispatch
@@ -54,7 +55,7 @@ FOR_THE_PLAN = """
     ops.aten._scaled_dot_product_flash_attention ops.aten._scaled_dot_product_efficient_attention
     _C._distributed_c10d.FakeWork ops.aten._to_copy ops.aten._grouped_mm
 """.split()
-OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks"]
+OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_load_state_dict_pre_hooks"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers", "optimizer.step._wrapped_by_lr_sched", "optimizer._opt_called"]
 
 
@@ -65,6 +66,12 @@ def check(names: list[str] = PRIVATE_NAMES) -> None:
     note_step(optimizer)
     for owner, own in ((torch, names), (torch.nn.Module(), OF_MODULES), (scheduler, OF_SCHEDULERS)):
         require_names(owner, own, f"torch {torch.__version__}", "docs/support.md lists the versions that are tested.")
+
+
+def loads_plainly(module: torch.nn.Module) -> bool:
+    """Whether loading a state dict only copies its own tensors."""
+    method = getattr(module._load_from_state_dict, "__func__", None)
+    return method is torch.nn.Module._load_from_state_dict and not module._load_state_dict_pre_hooks
 
 
 def require_names(owner: Any, names: list[str], release: str, remedy: str) -> None:

@@ -14,6 +14,7 @@ STAGE_2 = "runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
 # tests/local/test_private_names.py fails on a replaced name that is missing here.
 USES = {
     f"{ENGINE}._do_optimizer_sanity_check": "is_zero_supported_optimizer",
+    f"{ENGINE}._broadcast_model": "broadcast",
     f"{ENGINE}._forward_prologue": "zero_optimization_partition_weights",
     f"{ENGINE}._forward_epilogue": "zero_optimization_partition_weights",
     f"{ENGINE}._backward_epilogue": "enable_backward_allreduce allreduce_gradients",
@@ -28,6 +29,7 @@ USES = {
     "runtime.fp16.fused_optimizer:FP16_Optimizer.initialize_optimizer_states": "step",
     "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer.initialize_optimizer_states": "step",
     f"{STAGE_2}._link_all_hp_params": "bit16_groups",
+    "runtime.zero.partition_parameters:Init._zero_init_param": "broadcast",
     "ops.adam.cpu_adam:DeepSpeedCPUAdam.__init__": "CPUAdamBuilder",
     "ops.adam.fused_adam:FusedAdam.__init__": "FusedAdamBuilder",
 }

@@ -29,7 +29,7 @@ OF_MODULES_AND_CLASSES = {
         _commit_decoupled_checkpoint _checkpoint_tag_validation _optimizer_has_ckpt_event_epilogue
         _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
         _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
-        _load_zero_checkpoint _get_all_zero_checkpoint_names _get_buffer_names""",
+        _load_zero_checkpoint _get_all_zero_checkpoint_names _get_buffer_names _check_for_duplicates""",
     "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
     "runtime.base_optimizer:ZeROOptimizer": """
         unregister_grad_acc_post_hooks get_param_comm_dtype _backward_active_depth""",
@@ -42,7 +42,8 @@ OF_MODULES_AND_CLASSES = {
     "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": """
         _swappable_optimizer_subgroup _update_scale has_overflow get_fp32_grad_for_param set_fp32_grad_for_param
         get_local_fp32_grad_for_param set_local_grad_for_param update_fp32_grad_for_param_vectorized
-        get_full_hp_param set_full_hp_param get_local_fp32_param set_local_hp_param""",
+        get_full_hp_param set_full_hp_param get_local_fp32_param set_local_hp_param
+        create_reduce_and_remove_grad_hooks initialize_optimizer_states""",
     "runtime.zero.parameter_offload": "ZeROOrderedDict FWD_MODULE_STACK",
     "runtime.zero.parameter_offload:DeepSpeedZeRoOffload": """
         _register_deepspeed_module _remove_module_hooks partition_all_parameters release_backward_leftovers""",

@@ -20,6 +20,7 @@ from ..training.adapter import live_engines
 from . import optimizer_factory
 from .deferred_build import deferring_builds
 from .layout_choice import Choice
+from .postponed import postponing
 from .stages.base import Links, WrappedStage
 from .stock_path import feature_in_config, is_deepspeeds_muon, substitutes
 
@@ -38,6 +39,7 @@ class OptimizerBuilder:
         self._shown: list[int] = []  # the groups that DeepSpeed has seen
         self._choice: Choice | None = None
         self._earlier = _earlier_state(optimizer)
+        self._postponed: list[Callable[[], object]] = []
 
     def configure(self, configure: Configure, optimizer: Any, model_parameters: Any) -> None:
         engine, groups = self._engine, list(getattr(optimizer, "param_groups", ()))
@@ -65,6 +67,8 @@ class OptimizerBuilder:
 
     def wrap(self, configure: Configure, optimizer: Any, is_flat: bool) -> Any:
         """`is_flat`: the wrapper keeps one flat tensor for each group, and fails on one with nothing to train."""
+        if feature_in_config(self._engine) is None:
+            configure = functools.partial(self._for_our_path, configure)
         if optimizer is None:
             return configure(optimizer)
         groups = list(optimizer.param_groups)
@@ -113,11 +117,20 @@ class OptimizerBuilder:
         choice.settle(next(filter(obstacles.get, obstacles), None), is_split)
         stage.adopt_optimizer(links, choice, flats, patches)
 
+    def catch_up(self) -> None:
+        """Completes DeepSpeed's constructor for its own path."""
+        for call in self._postponed:
+            call()
+
     def stay_flat(self, feature: str) -> None:
         """On DeepSpeed's own path, which has optimizers of its own too."""
         choice, module = self._choice, type(self._engine.basic_optimizer).__module__
         if choice is not None and self._engine.zero_optimization() and not module.startswith("deepspeed."):
             choice.settle(feature, is_split=False)
+
+    def _for_our_path(self, configure: Configure, optimizer: Any) -> Any:
+        with postponing() as self._postponed:
+            return configure(optimizer)
 
     @contextlib.contextmanager
     def _for_our_update(self, is_from_config: bool) -> Iterator[None]:

@@ -30,6 +30,7 @@ from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
 from ..zero3.weight import handed_over
 from .accounts import accounting
+from .broadcasts import batched_broadcasts
 from .construction import OptimizerBuilder, contiguous_parameters
 from .engine_ref import EngineRef
 from .parts import Training, build_training
@@ -90,6 +91,7 @@ class Engine(DeepSpeedEngine):
             )
             raise ConfigError(f"{self._stock_feature} runs on DeepSpeed's own path, which does not support {what}.")
         else:
+            builder.catch_up()
             announce(f"{self._stock_feature} is on, so training runs on DeepSpeed's own path, without engine.grads.")
             builder.stay_flat(self._stock_feature)
         self._adapter.register()
@@ -155,8 +157,14 @@ class Engine(DeepSpeedEngine):
     # Building and ending
 
     def _broadcast_model(self) -> None:
-        with contiguous_parameters(self.module, for_good=self.zero_optimization()):
+        with contiguous_parameters(self.module, for_good=self.zero_optimization()), batched_broadcasts():
             super()._broadcast_model()
+
+    def _check_for_duplicates(self, optimizer: Any) -> None:
+        """DeepSpeed's search is quadratic in the number of parameters, so it runs only to name one."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if len(set(params)) < len(params):
+            super()._check_for_duplicates(optimizer)
 
     def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
         self._builder.configure(super()._configure_optimizer, client_optimizer, model_parameters)

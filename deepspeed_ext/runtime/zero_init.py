@@ -5,8 +5,10 @@ import inspect
 from typing import Any
 
 import torch
+from deepspeed import comm
 from deepspeed.runtime.zero import DeepSpeedTensorOverride, partition_parameters
 
+from .._torch import version_of
 from ..config.reader import load_config
 from ..config.settings import read_settings
 from ..patching import Patches, replaced
@@ -49,7 +51,8 @@ class Init(partition_parameters.Init):
 
     def _post_init_method(self, module: torch.nn.Module) -> None:
         self._rounding.round(list(module.buffers()))
-        with emptied(module.parameters()):  # DeepSpeed casts those that the model wants in fp32
+        sending = replaced(comm, broadcast=lambda *args: None) if _is_blank(module) else contextlib.nullcontext()
+        with sending, emptied(module.parameters()):  # DeepSpeed casts those that the model wants in fp32
             super()._post_init_method(module)
         self._cover(module)
 
@@ -58,3 +61,8 @@ class Init(partition_parameters.Init):
             if hasattr(param, "ds_id") and not (weight := weight_of(param)).is_lazy:
                 weight.access.name = f"the {name} of a {type(module).__name__}"
                 weight.make_lazy()
+
+
+def _is_blank(module: torch.nn.Module) -> bool:
+    """`from_pretrained` turns the initializers off, so the first rank has no values to send for most of the model."""
+    return type(module) is torch.nn.Linear and not any(p.is_inference() or version_of(p) for p in module.parameters())

@@ -26,7 +26,7 @@ TORCHS = {"_foreach_", "_initialized", "_is_in_bad_fork"} | {
 }
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames"}
 OF_OTHERS = {"integrations/safetensors.py": {"_remove_duplicate_names"}}
-OF_OTHERS["runtime/from_pretrained.py"] = {"_weight_conversions"}
+OF_OTHERS["runtime/from_pretrained.py"] = {"_weight_conversions", "_is_hf_initialized"}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
 MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "plan/", "run/", "entry.py")
 OF_OTHERS["integrations/accelerate/prepare.py"] = {"_models", "_optimizers"}

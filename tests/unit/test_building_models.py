@@ -1,5 +1,6 @@
 """Models are built, loaded and saved at stage 3 as in one process."""
 
+import collections
 import contextlib
 
 import deepspeed
@@ -12,6 +13,7 @@ import transformers
 from harness import DTYPES, Net, Setup, assert_identical, assert_ours_ran, from_all_ranks, seeded, train
 from language_models import SIZES, llama
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepspeed_ext
 
@@ -94,6 +96,59 @@ def test_from_pretrained_with_mismatched_sizes(is_tied, shared_path):
         drawn, _ = loaded.pop(name), saved.pop(name)
         assert drawn.shape == (400, SIZES["hidden_size"]) and drawn.std().item() == pytest.approx(0.2, rel=0.1)
     assert_identical(loaded, dict(saved))
+
+
+class Doubling(nn.Linear):
+    def _load_from_state_dict(self, state_dict, prefix, *args):
+        super()._load_from_state_dict({key: 2 * value for key, value in state_dict.items()}, prefix, *args)
+
+
+class WithOddHeads(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.odd, self.single, self.doubling = nn.Linear(3, 5), nn.Linear(1, 1), Doubling(3, 3)
+        self.post_init()
+
+
+class Sent(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = collections.Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.update(
+            kind for kind in ("broadcast", "allgather") if kind in str(operator) and "c10d" in str(operator)
+        )
+        return operator(*args, **(kwargs or {}))
+
+
+def test_from_pretrained_sends_plain_weights_together_and_gathers_only_the_others(shared_path):
+    plain = seeded(lambda: WithOddHeads(llama().config)).bfloat16()
+    plain.save_pretrained(shared_path)
+    dist.barrier()
+    with loading_at_stage_3(), Sent() as sent:
+        model, report = WithOddHeads.from_pretrained(shared_path, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values())
+    expected = {name: value.float() * (1 + ("doubling" in name)) for name, value in plain.state_dict().items()}
+    assert_identical(values(model.state_dict()), expected)
+    assert sent.calls["allgather"] <= 2 and 0 < sent.calls["broadcast"] < len(expected) / 2
+
+
+@pytest.mark.parametrize("zero_init", [False, True])
+def test_initialize_gives_all_ranks_the_first_ones_weights_and_gathers_none(zero_init):
+    def make_model(seed=None):
+        torch.manual_seed(dist.get_rank() if seed is None else seed)
+        return nn.Sequential(*(nn.Linear(3, 3) for _ in range(20)), nn.Linear(1100, 1000), nn.Linear(3, 1))
+
+    config = Setup(3 if zero_init else 2).config()
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32, enabled=zero_init):
+        model = make_model()
+    with Sent() as sent:
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
+    assert sum(sent.calls.values()) < 10
+    assert_identical(values(model.state_dict()), values(make_model(0).state_dict()))
+    engine.destroy()
 
 
 def test_a_renaming_that_does_not_apply_changes_neither_the_load_nor_the_save(shared_path):
