@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--offload", nargs="+", choices=["no", "yes"], default=["no", "yes"])
     parser.add_argument("--engines", nargs="+", choices=["ours", "stock"], default=["ours", "stock"])
     parser.add_argument("--micro-steps", type=int, default=1, help="per update")
-    parser.add_argument("--recordings", type=int, default=4, help="of each case, of which the fastest counts")
+    parser.add_argument("--recordings", type=int, default=2, help="of each case, of which the fastest counts")
     parser.add_argument("--every-rank", action="store_true", help="replay all ranks together, not rank 0 alone")
     parser.add_argument("--explain", action="store_true", help="show where the time goes, the waits and the races")
     constants = ", ".join(field.name for field in dataclasses.fields(Machine)[:-2])
