@@ -106,10 +106,12 @@ class Masters:
         for flat, members in itertools.groupby(sorted(parts, key=lambda part: part.flat), lambda part: part.flat):
             with self.in_memory(flat):
                 for part in members:
-                    master, merged = part.of(self.flats[flat]), self.merged(part)
-                    if earlier is not None and flat not in self.on_disk and not torch.equal(master, merged):
+                    master, weights = part.of(self.flats[flat]), self.own_weights(part)
+                    if torch.equal(master.to(weights.dtype), weights.to(master.device)):
+                        continue
+                    if earlier is not None and flat not in self.on_disk:
                         earlier[part] = master.to("cpu", copy=True)
-                    master.copy_(merged)
+                    master.copy_(self.merged(part))
 
     @contextlib.contextmanager
     def taken_over(self, for_good: bool) -> Iterator[None]:
