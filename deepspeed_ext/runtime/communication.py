@@ -46,8 +46,7 @@ def make_context(
     device = torch.empty(0, device=engine.device).device
     predivide, zero = engine.gradient_predivide_factor(), engine.config.get("zero_optimization")
     widest = max(groups, key=lambda group: group.size)
-    merged = merged_size(adapter.module, widest, device, with_frozen=False)
-    bucket_size = max(int(engine.zero_reduce_bucket_size()), merged)
+    bucket_size = merged_size(int(engine.zero_reduce_bucket_size()), adapter.module, widest, device, with_frozen=False)
     return CommContext(
         group=widest,
         engine_number=RankSync.of(widest).add_engine(every_group),
@@ -62,9 +61,10 @@ def make_context(
     )
 
 
-def merged_size(model: torch.nn.Module, group: CommGroup, device: torch.device, with_frozen: bool) -> int:
+def merged_size(least: int, model: torch.nn.Module, group: CommGroup, device: torch.device, with_frozen: bool) -> int:
     """Hugging Face's "auto" is one small matrix. Merging pays up to a block, or until the latency hardly counts."""
-    return min(largest_block(model, with_frozen), 4 * worth_a_collective(group.size, device))
+    most = 4 * worth_a_collective(group.size, device)
+    return least if least >= most else max(least, min(largest_block(model, with_frozen), most))
 
 
 def _pacing_of(adapter: EngineAdapter) -> Pacing:

@@ -87,7 +87,7 @@ def take_over_parameters(
 def _limits_of(offload: Any, comm: CommContext) -> Limits:
     prefetch, live = offload._prefetch_bucket_sz, offload._max_available_parameters_in_numel
     if not comm.streams.exist:  # a CPU gains nothing from a deep look-ahead, since it does the gathering itself
-        batch = max(comm.bucket_size, merged_size(offload.module, comm.group, comm.device, with_frozen=True))
+        batch = merged_size(comm.bucket_size, offload.module, comm.group, comm.device, with_frozen=True)
         return Limits(prefetch, offload._max_reuse_distance_in_numel, live, prefetch, batch)
     batch = max(min(2 * worth_a_collective(comm.group.size, comm.device), live // 4), min(comm.bucket_size, live // 8))
     return Limits(prefetch, offload._max_reuse_distance_in_numel, live, live, max(batch, 1))
