@@ -23,6 +23,7 @@ USES = {
     f"{ENGINE}._configure_optimizer": "zero_force_ds_cpu_optimizer",
     f"{ENGINE}.save_checkpoint": "_optimizer_has_ckpt_event_epilogue _checkpoint_tag_validation barrier",
     f"{ENGINE}._save_zero_checkpoint": "checkpoint_engine save",
+    f"{ENGINE}._zero3_consolidated_16bit_state_dict": "GatheredParameters",
     f"{ENGINE}.load_checkpoint": "_load_checkpoint _load_zero_checkpoint",
     f"{ENGINE}._load_checkpoint": "_get_all_ckpt_names checkpoint_engine optimizer",
     f"{ENGINE}._get_all_zero_checkpoints": "_get_all_zero_checkpoint_names",

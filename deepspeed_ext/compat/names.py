@@ -29,7 +29,8 @@ OF_MODULES_AND_CLASSES = {
         _commit_decoupled_checkpoint _checkpoint_tag_validation _optimizer_has_ckpt_event_epilogue
         _load_checkpoint _get_zero_param_shapes zero_nvme_offload_optimizer use_node_local_storage
         _do_optimizer_sanity_check zero_allow_untested_optimizer _get_ckpt_name _get_all_ckpt_names
-        _load_zero_checkpoint _get_all_zero_checkpoint_names _get_buffer_names _check_for_duplicates""",
+        _load_zero_checkpoint _get_all_zero_checkpoint_names _get_buffer_names _check_for_duplicates
+        _zero3_consolidated_16bit_state_dict""",
     "runtime.pipe.engine:PipelineEngine": "_INSTRUCTION_MAP _exec_reduce_tied_grads",
     "runtime.base_optimizer:ZeROOptimizer": """
         unregister_grad_acc_post_hooks get_param_comm_dtype _backward_active_depth""",

@@ -27,11 +27,12 @@ from .tracking import Tracker
 _INERT = frozenset(
     "shape size dim ndim numel stride dtype device layout is_contiguous is_floating_point is_nested is_cuda is_sparse "
     "is_leaf requires_grad grad grad_fn data set len bool item tolist element_size data_ptr untyped_storage "
-    "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base".split()
+    "storage_offset set_grad_enabled register_hook retain_grad record_stream hash repr format version base "
+    "grad_dtype is_cpu is_meta is_inference itemsize nbytes output_nr".split()
 )
 _WATCHED = frozenset(["data_ptr", "register_hook"])
 _describe = functools.lru_cache(4096)(describe)
-_slots: set[int] = set()  # of the captures that are open
+_slots: dict[int, "Capture"] = {}  # the captures that are open
 _eager = contextlib.ExitStack()
 
 
@@ -53,7 +54,7 @@ class Capture(TorchFunctionMode):
         super().__init__()
         self._findings, self._host, self._is_paused = findings, host, host.is_paused
         self._weights = {id(findings.selected[name]): Source(name, shape) for name, shape in shapes.items()}
-        self._slot = min(set(range(len(_slots) + 1)) - _slots)
+        self._slot = min(set(range(len(_slots) + 1)) - _slots.keys())
         self._tracker = Tracker(Owner(self._slot))
         self._tapper = Tapper(self._weights, self._tracker)
         self._batches: list[Batch] = []
@@ -76,7 +77,7 @@ class Capture(TorchFunctionMode):
             if F.linear is not _torch.builtin_linear:  # ZeRO-3 has put an autograd function there
                 patches.set(F, "linear", _visible(F.linear, "linear"))
             patches.set(torch.autograd, "backward", _visible(torch.autograd.backward, "backward"))  # for older torch
-            undo.enter_context(_holding(self._slot))
+            undo.enter_context(_holding(self._slot, self))
             # Beneath the program's modes, so that their blocks need not nest with this one.
             _torch.change_function_modes(lambda modes: [self, *modes])
             undo.callback(_torch.change_function_modes, lambda modes: [mode for mode in modes if mode is not self])
@@ -288,16 +289,36 @@ class Capture(TorchFunctionMode):
             self._findings.problems.setdefault(name, problems.UNSEEN)
 
 
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """For the engine's own work on each weight, in which a capture would only slow every attribute down."""
+    return _set_aside() if _slots else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _holding(slot: int) -> Iterator[None]:
-    """Compiled code runs eagerly while any capture is open. They may close in any order."""
-    if not _slots:
-        _eager.enter_context(torch.compiler.set_stance("force_eager"))
-    _slots.add(slot)
+def _set_aside() -> Iterator[None]:
+    aside: list[Capture] = []
+
+    def take_out(modes: list[Any]) -> list[Any]:
+        aside.extend(mode for mode in modes if isinstance(mode, Capture))
+        return [mode for mode in modes if not isinstance(mode, Capture)]
+
+    _torch.change_function_modes(take_out)
     try:
         yield
     finally:
-        _slots.remove(slot)
+        _torch.change_function_modes(lambda modes: [*(each for each in aside if each in _slots.values()), *modes])
+
+
+@contextlib.contextmanager
+def _holding(slot: int, capture: Capture) -> Iterator[None]:
+    """Compiled code runs eagerly while any capture is open. They may close in any order."""
+    if not _slots:
+        _eager.enter_context(torch.compiler.set_stance("force_eager"))
+    _slots[slot] = capture
+    try:
+        yield
+    finally:
+        del _slots[slot]
         if not _slots:
             _eager.close()
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import deepspeed
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.hybrid_engine import DeepSpeedHybridEngine
@@ -26,6 +27,7 @@ from ..gradients.probe import Probe
 from ..gradients.reader import GradientReader
 from ..log import announce, warn
 from ..patching import Patches, replaced
+from ..per_sample.capture import unwatched
 from ..per_sample.results import Samples
 from ..training.adapter import EngineAdapter, live_engines
 from ..zero3.weight import handed_over
@@ -229,7 +231,8 @@ class Engine(DeepSpeedEngine):
     def _forward_prologue(self, training: Training, inputs: Any, kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             training.window.phases.require("forward()", phase.FORWARD)
-        training.changes.before_forward()
+        with unwatched():
+            training.changes.before_forward()
         training.direct_backward.expect()
         # Our fetcher needs no walk over all modules to tell them that a forward pass is on.
         with replaced(self, zero_optimization_partition_weights=lambda: False):
@@ -263,7 +266,8 @@ class Engine(DeepSpeedEngine):
 
     @_on_our_path
     def _backward_epilogue(self, training: Training) -> None:
-        training.adapter.backward_epilogue(training.window)
+        with unwatched():
+            training.adapter.backward_epilogue(training.window)
 
     @_on_our_path
     def allreduce_gradients(self, training: Training, bucket_size: int | None = None) -> None:
@@ -319,6 +323,13 @@ class Engine(DeepSpeedEngine):
             )
         with training.with_empty_weights(), training.changes.in_checkpoint(), empty_parameters_frozen(self.module):
             return training.checkpoints.save(self, *args, **kwargs)
+
+    @_on_our_path
+    def _zero3_consolidated_16bit_state_dict(self, training: Training, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed gathers as if to write, which sends each weight a second time."""
+        gathered = deepspeed.zero.GatheredParameters
+        with replaced(deepspeed.zero, GatheredParameters=lambda params, modifier_rank: gathered(params)):
+            return super()._zero3_consolidated_16bit_state_dict(*args, **kwargs)
 
     @_on_our_path
     def _commit_decoupled_checkpoint(self, training: Training) -> None:

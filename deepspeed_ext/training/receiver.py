@@ -12,6 +12,7 @@ from ..gradients import phase
 from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
+from ..per_sample.capture import unwatched
 from ..reduction.layout import ShardLayout
 from .accumulation import Accumulation
 from .adapter import EngineAdapter
@@ -51,7 +52,8 @@ class TrainingReceiver:
             loss = loss.clone()  # DeepSpeed insists on a graph
         if adapter.basic_optimizer is not None and maybe_loss_for_backward(loss):  # otherwise DeepSpeed refuses
             if not adapter.is_driving_backward():
-                self._begin_backward(loss)
+                with unwatched():
+                    self._begin_backward(loss)
             if adapter.never_scales_the_loss():
                 loss = loss.clone()  # the gradient is scaled, so the loss that is logged and returned is not
                 loss.register_hook(functools.partial(torch.mul, self._stage.loss_scale()))
