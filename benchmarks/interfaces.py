@@ -21,6 +21,7 @@ from typing import Any
 
 import accelerate
 import deepspeed
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -61,6 +62,7 @@ def sizes(hidden: int, inner: int, layers: int, vocabulary: int, **more: int) ->
 MODELS = {  # the class, its sizes, and the rounds
     "small": (transformers.LlamaForCausalLM, sizes(128, 344, 4, 1024), 3),
     "large": (transformers.LlamaForCausalLM, sizes(1024, 2752, 6, 8192), 2),
+    "lora": (transformers.LlamaForCausalLM, sizes(384, 1024, 8, 1024, lora_rank=8), 1),
     "experts": (Mixture, sizes(64, 32, 8, 1024, experts=128), 1),
 }
 
@@ -85,14 +87,16 @@ class Program:
             engine.step()
 
         self._train(step, f"engine, stage {stage}")
-        with self._timed(f"save_checkpoint, stage {stage}"):
-            engine.save_checkpoint(self.folder / f"checkpoint {self.is_ours} {stage}", "last")
+        for method in (engine.save_checkpoint, engine.load_checkpoint):
+            with self._timed(f"{method.__name__}, stage {stage}"):
+                method(self.folder / f"checkpoint {self.is_ours} {stage}", "last")
         if stage == 3:
+            is_lora = isinstance(model, peft.PeftModel)
             with self._timed("generate"):
                 lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
                 model.eval().generate(input_ids=self.tokens[0].to(DEVICE), **lengths, pad_token_id=0)
             with self._timed("save_pretrained"):  # DeepSpeed's model has no weights to save
-                weights = None if self.is_ours else engine._zero3_consolidated_16bit_state_dict()
+                weights = None if self.is_ours else engine._zero3_consolidated_16bit_state_dict(is_lora)
                 model.save_pretrained(self.folder / "saved", state_dict=weights)
         engine.destroy()
 
@@ -100,7 +104,8 @@ class Program:
         plugin = accelerate.DeepSpeedPlugin(hf_ds_config=self._config(3))
         accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
         model = self._load(3)
-        model, optimizer = accelerator.prepare(model, self._optimizer(model))
+        with self._timed("accelerator.prepare"):
+            model, optimizer = accelerator.prepare(model, self._optimizer(model))
 
         def step(tokens: torch.Tensor) -> None:
             accelerator.backward(model(input_ids=tokens, labels=tokens).loss)
@@ -149,12 +154,15 @@ class Program:
     def _load(self, stage: int) -> Any:
         with self._timed("from_pretrained") if stage == 3 else contextlib.nullcontext():
             model = self.kind.from_pretrained(self.folder / "pretrained").train()
+        if rank := getattr(model.config, "lora_rank", 0):
+            with self._timed(f"get_peft_model, stage {stage}"):
+                model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
         if self.kind is Mixture and not self.is_ours:
             deepspeed.utils.set_z3_leaf_modules(model, [Experts])
         return model
 
     def _optimizer(self, model: Any) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-4, fused=True)
 
     def _train(self, step: Callable[[torch.Tensor], None], through: str) -> None:
         """All ranks have the same tokens. DeepSpeed's stage 2 needs that of them, to choose the same experts."""
@@ -236,10 +244,12 @@ def on_ranks() -> dict[str, dict[str, dict[str, float]]]:
 
 
 def start_up() -> dict[str, dict[str, dict[str, float]]]:
-    python, stock = [sys.executable, "-c"], "import accelerate, deepspeed"
+    """Up to the first optimizer, for which torch imports its compiler. `patch()` imports that sooner."""
+    python = [sys.executable, "-c"]
+    stock = "import accelerate, deepspeed, torch; torch.optim.SGD([torch.ones(1)])"
     commands = {
         "stock": [*python, stock],
-        "patch()": [*python, f"{stock}, deepspeed_ext; deepspeed_ext.patch()"],
+        "patch()": [*python, f"import deepspeed_ext; deepspeed_ext.patch(); {stock}"],
         "deepspeed-ext run": [sys.executable, "-m", "deepspeed_ext.cli", "run", "--", *python, stock],
     }
     runs = {name: partial(subprocess.run, each, check=True, capture_output=True) for name, each in commands.items()}
