@@ -20,6 +20,7 @@ from deepspeed.runtime.swap_tensor import optimizer_utils
 from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
 from ..errors import ArgumentError, UnsupportedError
+from ..optim.flat_state import MOMENTS
 from . import checksums
 from .manifest import Manifest
 
@@ -91,7 +92,7 @@ class Saved:
     def copy_of(self, name: str, with_weights: bool) -> Any:
         """A file's contents to keep. If it has been read before, they are the same, whatever has its name by now.
 
-        Unless `with_weights`, those stay mapped, for a load that only copies from them.
+        Unless `with_weights`, those and Adam's moments stay mapped, for a load that only copies from them.
         """
         contents = self.read(name)
         if name not in self._mapped:
@@ -100,7 +101,10 @@ class Saved:
             return copy.deepcopy(contents)
         optimizer = contents.get(keys.OPTIMIZER_STATE_DICT) if name.endswith("optim_states.pt") else {}
         masters = (optimizer.get(key) or () for key in (keys.FP32_FLAT_GROUPS, keys.SINGLE_PARTITION_OF_FP32_GROUPS))
-        weights = itertools.chain(*masters, (contents.get("module") or {}).values())
+        inner = optimizer.get(keys.OPTIMIZER_STATE_DICT) or optimizer.get(keys.BASE_OPTIMIZER_STATE)
+        states = inner.get("state", {}).values() if isinstance(inner, dict) else ()
+        moments = (state.get(key) for state in states if isinstance(state, dict) for key in MOMENTS)
+        weights = itertools.chain(*masters, moments, (contents.get("module") or {}).values())
         return copy.deepcopy(contents, {id(weight): weight for weight in weights if torch.is_tensor(weight)})
 
     def require(self, name: str) -> Path:

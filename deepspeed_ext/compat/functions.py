@@ -29,6 +29,7 @@ USES = {
     f"{ENGINE}._get_all_zero_checkpoints": "_get_all_zero_checkpoint_names",
     "runtime.fp16.fused_optimizer:FP16_Optimizer.initialize_optimizer_states": "step",
     "runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer.initialize_optimizer_states": "step",
+    f"{STAGE_2}._load_legacy_checkpoint": "_link_all_hp_params",
     f"{STAGE_2}._link_all_hp_params": "bit16_groups",
     "runtime.zero.partition_parameters:Init._zero_init_param": "broadcast",
     "ops.adam.cpu_adam:DeepSpeedCPUAdam.__init__": "CPUAdamBuilder",

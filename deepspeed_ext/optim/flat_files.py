@@ -150,7 +150,7 @@ class FlatFiles:
         names = _names_by_group(masters, groups)
         return {
             "version": VERSION,
-            "entries": {part.layout.name: state.record(part) for part in parts if state},
+            "entries": _sharing_counts({part.layout.name: state.record(part) for part in parts if state}),
             "is_flat": is_flat,
             "elements": {  # of the flat tensors that DeepSpeed's part of the file lacks
                 part.layout.name: {key: part.of(v) for key, v in state.state.get(masters.flats[part.flat], {}).items()}
@@ -186,6 +186,15 @@ class FlatFiles:
                         own = part.of(saved[key].contiguous())
                     entries[key] = Elements(own.dtype, [(0, own)])
         return states, uncut
+
+
+def _sharing_counts(entries: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each tensor is a record of the file, which takes as long as a hundred kilobytes do. A load copies them apart."""
+    first: dict[tuple[float, torch.dtype], torch.Tensor] = {}
+    for entry in entries.values():
+        if torch.is_tensor(step := entry.get("step")) and not step.ndim:
+            entry["step"] = first.setdefault((step.item(), step.dtype), step)
+    return entries
 
 
 def check_version(record: Record | None) -> None:

@@ -9,7 +9,7 @@ import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Offloadable
 
 from ...optim.masters import Part, side_by_side
-from ...patching import Patches
+from ...patching import Patches, replaced
 from ...reduction.layout import Placement, ShardLayout
 from ...zero3.params import has_partition
 from .autocast_scale import AutocastScale
@@ -148,9 +148,11 @@ class LinkedOptimizer(ExtendedOptimizer):
         """Nothing: its views would keep a checkpoint's state alive."""
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super().load_state_dict(*args, **kwargs)
-        with self._stock_view():
-            self._link_all_hp_params()  # a universal checkpoint leaves its state in the links
+        with replaced(self, _link_all_hp_params=lambda: None):  # the masters stay where they are
+            super().load_state_dict(*args, **kwargs)
+        if self._stage.adapter.engine.load_universal_checkpoint():  # which leaves its state in the links
+            with self._stock_view():
+                self._link_all_hp_params()
 
     def destroy(self) -> None:
         with self._stock_view():
