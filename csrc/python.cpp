@@ -6,6 +6,7 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
 #include <string>
 #include <tuple>
 
@@ -118,8 +119,48 @@ PyMethodDef entry(const char* name) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<kFunction>)), METH_FASTCALL, nullptr};
 }
 
+c10::TensorImpl* impl_of(PyObject* object) {
+  const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
+  return is_tensor ? reinterpret_cast<TensorObject*>(object)->impl : nullptr;
+}
+
+// Whether the two differ only in their storage.
+bool fits(const c10::TensorImpl* tensor, const c10::TensorImpl* source, bool is_transposed) {
+  if (!tensor || !source || !source->has_storage() || source->is_python_dispatch()) return false;
+  if (tensor->dtype() != source->dtype() || tensor->device() != source->device()) return false;
+  if (!is_transposed) return tensor->sizes() == source->sizes() && tensor->strides() == source->strides();
+  const auto is_reverse = [](auto a, auto b) { return std::equal(a.begin(), a.end(), b.rbegin(), b.rend()); };
+  return is_reverse(tensor->sizes(), source->sizes()) && is_reverse(tensor->strides(), source->strides());
+}
+
+// See ops/rebind.py, which gets anything unusual.
+PyObject* rebind(PyObject* in_python, PyObject* const* objects, Py_ssize_t count) {
+  static PyObject* const class_name = PyUnicode_InternFromString("__class__");
+  const auto fall_back = [&] { return PyObject_Vectorcall(in_python, objects, count, nullptr); };
+  if (count != 5 || !PyList_Check(objects[0]) || !PyList_Check(objects[1])) return fall_back();
+  PyObject *tensors = objects[0], *sources = objects[1], *kind = objects[2];
+  const bool is_lazy = objects[3] == Py_True, is_transposed = objects[4] == Py_True;
+  if (PyList_GET_SIZE(tensors) != PyList_GET_SIZE(sources)) return fall_back();
+  try {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors); ++i) {
+      PyObject* object = PyList_GET_ITEM(tensors, i);
+      c10::TensorImpl *tensor = impl_of(object), *source = impl_of(PyList_GET_ITEM(sources, i));
+      if (!fits(tensor, source, is_transposed)) return fall_back();  // which may repeat what is done
+      if (PyObject_SetAttr(object, class_name, kind)) return nullptr;
+      tensor->set_python_dispatch(is_lazy);
+      tensor->set_storage_keep_dtype(source->storage());
+      tensor->set_storage_offset(source->storage_offset());
+    }
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    return nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
 PyMethodDef entries[] = {entry<flatten>("flatten"), entry<unflatten>("unflatten"), entry<transfer>("transfer"),
-                         entry<measure>("measure"), entry<adam>("adam"), entry<take_written>("take_written")};
+                         entry<measure>("measure"), entry<adam>("adam"), entry<take_written>("take_written"),
+                         {"rebind", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(rebind)), METH_FASTCALL, nullptr}};
 
 // bind(name, operator, torch.Tensor, torch.nn.Parameter, any tensor): a shortcut to `operator`, or that itself.
 PyObject* bind(PyObject*, PyObject* arguments) {

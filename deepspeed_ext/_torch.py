@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -34,8 +35,8 @@ PRIVATE_NAMES = """
     distributed.ProcessGroup._get_sequence_number_for_group distributed.distributed_c10d._world
     distributed.ProcessGroupGloo._Options._devices distributed.ProcessGroupGloo._Options._timeout
     _C._is_fwd_grad_enabled
-    _C._functions.MmBackward0._raw_saved_mat2 _C._functions.AddmmBackward0._raw_saved_mat2
-    _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm
+    _C._functions.MmBackward0._saved_mat2 _C._functions.AddmmBackward0._saved_mat2
+    _chunk_cat _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm _foreach_zero_
     _C._DisableFuncTorch _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor Tensor._backward_hooks
     _C._DisableAutocast _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
     _C._functions.AccumulateGrad _C._is_alias_of _C._is_torch_function_mode_enabled Tensor._base
@@ -43,6 +44,7 @@ PRIVATE_NAMES = """
     _C._DisableTorchDispatch _C._disabled_torch_function_impl Tensor._make_subclass
     Tensor._make_wrapper_subclass Tensor._typed_storage Tensor._cdata Tensor._lazy_clone _C._is_cow_tensor
     ops.aten._has_compatible_shallow_copy_type _has_compatible_shallow_copy_type
+    _C._dynamo.guards._empty_strided_cpu _C._dynamo.guards._empty_strided_cuda _C._dynamo.guards._reinterpret_tensor
     _dynamo Tensor._use_count _C._dispatch_keys nn.Module._apply distributed.Work.unbox
     nn.Module._load_from_state_dict
     _C._dispatch_has_kernel_for_dispatch_key _C._set_throw_on_mutable_data_ptr
@@ -134,8 +136,7 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def next_node_number() -> int:
-    return torch.autograd._get_sequence_nr()
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:
@@ -147,8 +148,7 @@ def node_number(node: Any) -> int:
 saved_tensors_hooks: Callable[[], Any] = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
-def has_function_mode() -> bool:
-    return torch._C._is_torch_function_mode_enabled()
+has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 
 
 def push_function_mode(mode: Any) -> None:
@@ -181,14 +181,10 @@ def overrides_operators(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """What it is a view of."""
-    return tensor._base
-
-
-def may_be_in_function_forward() -> bool:
-    """True in the `forward` of an `autograd.Function`, and in a backward pass that it starts. Seldom elsewhere."""
-    return not torch._C._is_fwd_grad_enabled()
+# What a tensor is a view of.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+# False in the `forward` of an `autograd.Function`, and in a backward pass that it starts. Seldom elsewhere.
+outside_function_forward: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 
 
 def outside_func_transforms() -> Any:
@@ -221,7 +217,7 @@ AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 without_autocast, without_function_modes = torch._C._DisableAutocast, torch._C.DisableTorchFunction
 add_each, copy_each, multiply_each = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
-norm_each = torch._foreach_norm
+norm_each, zero_each = torch._foreach_norm, torch._foreach_zero_
 builtin_linear, chunk_cat = torch._C._nn.linear, torch._chunk_cat
 PARAMETER_TABLE = "_parameters"
 DATA: Any = torch.Tensor.data
@@ -249,6 +245,26 @@ def new_empty(dtype: torch.dtype, device: torch.device, shape: Any = (0,)) -> to
     """Not with `torch.empty`, whose dtype and device `zero.Init` overrides."""
     with torch.inference_mode(False):
         return torch.empty_strided([0], [1], dtype=dtype, device=device).new_empty(shape, dtype=dtype)
+
+
+_INDUCTORS = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_CPU = torch.device("cpu")
+
+
+def empty_each(forms: Any, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """`forms` has the shapes and the strides, as tuples. Inductor's allocator takes a third of the usual time."""
+    if device == _CPU:
+        return list(map(_INDUCTORS._empty_strided_cpu, *forms, itertools.repeat(dtype)))
+    if device.type == "cuda" and device.index == torch.cuda.current_device():
+        return list(map(_INDUCTORS._empty_strided_cuda, *forms, itertools.repeat(dtype)))
+    return [torch.empty_strided(*form, dtype=dtype, device=device) for form in zip(*forms, strict=True)]
+
+
+def stretch_of(flat: torch.Tensor, start: int, length: int) -> torch.Tensor:
+    """As `narrow` of a contiguous tensor, in a third of the time. It checks no bounds, and is no view to autograd."""
+    if flat.is_cpu or flat.is_cuda:
+        return _INDUCTORS._reinterpret_tensor(flat, (length,), (1,), start)
+    return flat.narrow(0, start, length)
 
 
 def watch_writes(tensor: torch.Tensor) -> bool:
@@ -333,11 +349,11 @@ _PRODUCTS = torch._C._functions.MmBackward0, torch._C._functions.AddmmBackward0 
 
 
 def saved_second_matrix(output: torch.Tensor) -> Any:
-    """Where autograd keeps the weight of a linear layer with a contiguous input. A view may follow the product."""
+    """The very view that autograd keeps of a linear layer's weight, or None if torch has made a batched product."""
     node: Any = output.grad_fn
-    while type(node) not in _PRODUCTS:
+    if type(node) not in _PRODUCTS:  # a view follows it
         node = node.next_functions[0][0]
-    return node._raw_saved_mat2
+    return node._saved_mat2 if type(node) in _PRODUCTS else None
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

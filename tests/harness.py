@@ -310,7 +310,9 @@ def weights(engine):
 
 
 def is_whole(param):
-    return param.ds_status.name == "AVAILABLE"
+    """Also where the program cannot tell, because this counts memory."""
+    weight = getattr(param, "zero_weight", None)
+    return param.ds_status.name == "AVAILABLE" or (weight is not None and weight.whole is not None)
 
 
 def masters_by_parameter(optimizer):

@@ -34,10 +34,11 @@ class OwnCollectives:
 
     def __init__(self) -> None:
         self.count = 0
+        self.is_counted = True  # by the backend too. One that does not count raises, which is slow.
 
     @staticmethod
     def on(group: Any) -> "OwnCollectives":
-        return _ours.setdefault(group, OwnCollectives())
+        return _ours.get(group) or _ours.setdefault(group, OwnCollectives())
 
     def start(self, collective: Callable[..., Any], *args: Any) -> Any:
         """Counted first: a peer that asks meanwhile must not think this rank held up in one of the program's."""
@@ -59,6 +60,11 @@ def _counts() -> dict[Any, int | None]:
     for group in process_groups():
         if group not in _members:
             _members[group] = frozenset(dist.get_process_group_ranks(group))
-    groups = filter(None, (reference() for reference in _members.keyrefs()))
-    counts = {group: collectives_started(group) for group in groups}
-    return {group: count and count - OwnCollectives.on(group).count for group, count in counts.items()}
+    return {group: _count(group) for reference in _members.keyrefs() if (group := reference()) is not None}
+
+
+def _count(group: Any) -> int | None:
+    own = OwnCollectives.on(group)
+    count = collectives_started(group) if own.is_counted else None
+    own.is_counted = count is not None or not own.count  # a backend may count only once it has started
+    return count and count - own.count

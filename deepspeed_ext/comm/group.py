@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, Protocol
 import torch
 import torch.distributed as dist
 
-from .._torch import start_all_gather, start_reduce_scatter
+from .._torch import start_all_gather, start_reduce_scatter, stretch_of
 from .foreign import OwnCollectives
 from .hosts import Hosts
 from .world import one_per_world
@@ -61,14 +61,14 @@ def _caller() -> str:
     return f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"
 
 
-def _reduction(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, scratch: object) -> Message:
+def _reduction(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, *unused: object) -> Message:
     if runs is None:
         return Message("reduce_scatter_tensor", flat.nbytes)
     spread = "reduce_scatter" if group.uses_sends(flat) else "all_reduce"
     return Message(spread if len(runs) > 1 else "reduce", flat.nbytes)
 
 
-def _gathering(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, only_to: object = None) -> Message:
+def _gathering(group: "CommGroup", flat: torch.Tensor, runs: Sequence["Run"] | None, *unused: object) -> Message:
     if runs is None:
         return Message("all_gather_into_tensor", flat.nbytes // group.size)
     return Message("broadcast", flat.nbytes)
@@ -85,7 +85,8 @@ class Run(NamedTuple):
 class CommGroup:
     """Starts all our collectives on one process group, and owns their count, which the ranks compare.
 
-    They work in place on a flat tensor. Where `runs` is None, that is `size` equal rows and rank r owns row r.
+    They work in place on a flat tensor. Where `runs` is None, that is `size` equal rows and rank r owns row r. A caller
+    that has this rank's row at hand passes it as `row`.
     """
 
     log: ClassVar[CollectiveLog | None] = None
@@ -118,23 +119,35 @@ class CommGroup:
         self.started += 1
 
     @_collective(_reduction)
-    def reduce(self, flat: torch.Tensor, runs: Sequence[Run] | None, scratch: Callable[[int], torch.Tensor]) -> Wait:
+    def reduce(
+        self,
+        flat: torch.Tensor,
+        runs: Sequence[Run] | None,
+        scratch: Callable[[int], torch.Tensor],
+        row: torch.Tensor | None = None,
+    ) -> Wait:
         """Start summing each run into its owner's copy. `scratch(numel)` lends memory until the wait."""
         if self.uses_sends(flat):
             return self._reduce_by_sends(flat, runs or self._rows(flat), scratch)
         if runs is None:
-            return self._start(start_reduce_scatter, self.group, self.own_row(flat), flat).wait
+            return self._start(start_reduce_scatter, self.group, self.own_row(flat) if row is None else row, flat).wait
         if len(runs) > 1:  # a `reduce` for each would pay a ring's latency each time
             return self._on_backend(functools.partial(dist.all_reduce, flat, dist.ReduceOp.SUM, async_op=True))
         return self._on_backend(lambda group: dist.reduce(flat, self.ranks[runs[0].owner], group=group, async_op=True))
 
     @_collective(_gathering)
-    def all_gather(self, flat: torch.Tensor, runs: Sequence[Run] | None, only_to: int | None = None) -> Wait:
+    def all_gather(
+        self,
+        flat: torch.Tensor,
+        runs: Sequence[Run] | None,
+        only_to: int | None = None,
+        row: torch.Tensor | None = None,
+    ) -> Wait:
         """Start copying each run from its owner to the others, or at least to rank `only_to` of the group."""
         if self.uses_sends(flat):
             return self._gather_by_sends(flat, runs or self._rows(flat), only_to)
         if runs is None:
-            return self._start(start_all_gather, self.group, flat, self.own_row(flat)).wait
+            return self._start(start_all_gather, self.group, flat, self.own_row(flat) if row is None else row).wait
         return self._on_backend(
             *[functools.partial(dist.broadcast, flat[a:b], self.ranks[owner], async_op=True) for owner, a, b in runs]
         )
@@ -165,7 +178,7 @@ class CommGroup:
 
     def own_row(self, flat: torch.Tensor) -> torch.Tensor:
         length = flat.numel() // self.size
-        return flat.narrow(0, self.rank * length, length)
+        return stretch_of(flat, self.rank * length, length)
 
     def _on_backend(self, *starts: Callable[[Any], Any]) -> Wait:
         return _waiter([self._start(start, self.group) for start in starts])

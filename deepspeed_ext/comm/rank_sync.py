@@ -34,7 +34,7 @@ class RankSync:
         self.replayed = 0  # launches that needed no exchange
         self._pass: Pass | None = None
         self._replay: Replay | None = None
-        self._owed: collections.deque[tuple[Launcher, Any]] = collections.deque()  # agreed on, and not yet started
+        self._owed: collections.deque[tuple[Any, Any]] = collections.deque()  # agreed on, and not yet started
         self._log: list[Op] = []
         self._failure = Vote.NONE
         self._groups: set[CommGroup] = set()
@@ -140,10 +140,9 @@ class RankSync:
 
     def _launch(self, *entries: Entry) -> None:
         owed = self._owed
-        for _, _, agreed, launcher in entries:
-            if agreed is not None and launcher is not None:
-                for item in launcher.plan(agreed):
-                    owed.append((launcher, item))
+        for entry in entries:
+            for item in entry.items:
+                owed.append((entry.launcher, item))
         while owed:
             launcher, item = owed[0]
             launcher.start(item)
@@ -274,12 +273,12 @@ class RankSync:
         return tally, move, [Entry(each, part, Agreed(tally.votes, bits), how) for each, how, bits in chosen]
 
     def _record_and_launch(self, entries: list[Entry], tally: Tally) -> None:
-        current = self._pass
         if Vote.HOOKS_BUCKETS in tally.votes:  # hooks must get each gradient in one piece, which only exchanges ensure
             self._pass = None
         elif Vote.MID_PASS not in tally.votes:
             self.end_pass()
-        elif current is not None:
+        entries = [entry.planned() for entry in entries]
+        if (current := self._pass) is not None:
             for entry in entries:
                 current.add(entry)
             if tally.same_proposal and current.forecast is not None and len(entries) == 1:

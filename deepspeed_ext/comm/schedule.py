@@ -41,6 +41,10 @@ class Entry(NamedTuple):
     part: Part
     agreed: Agreed | None = None
     launcher: Launcher | None = None
+    items: Sequence[Any] = ()  # its plan, which every replay keeps
+
+    def planned(self) -> "Entry":
+        return self._replace(items=self.launcher.plan(self.agreed)) if self.launcher and self.agreed else self
 
     @property
     def key(self) -> tuple[int, int, int]:

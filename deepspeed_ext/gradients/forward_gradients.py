@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from .._torch import backward_reaches_all_leaves, keeps_graph, may_be_in_function_forward
+from .._torch import backward_reaches_all_leaves, keeps_graph, outside_function_forward
 from ..errors import WindowError
 from ..patching import Patches
 
@@ -65,7 +65,7 @@ def _park(owner: Any, param: Any, grad: torch.Tensor | None) -> None:
 
 def _function_in_forward() -> Any:
     """Its `ctx`, which is its node in the graph. On an accelerator, autograd calls us from a thread of its own."""
-    if not may_be_in_function_forward():
+    if outside_function_forward():
         return None
     frames = [inspect.currentframe(), *sys._current_frames().values()]
     return next(filter(None, map(_innermost_function, frames)), None)

@@ -35,6 +35,7 @@ class GradHooks:
 
     def __init__(self) -> None:
         self._hooks: dict[str, OrderedDict[int, _Hook]] = {kind: OrderedDict() for kind in KINDS}
+        self.have_been_added = False  # ever, which is quicker to ask than `any`
         self.loss_scale = 1.0
         self.edited: set[ShardLayout] = set()  # after the reduction
         self.error: Exception | None = None  # kept for later, since the other ranks need the bucket seen through
@@ -46,6 +47,7 @@ class GradHooks:
         handle = RemovableHandle(self._hooks[kind])
         digest = hashlib.sha1(repr([layout.index for layout in names]).encode()).hexdigest()[:6]
         self._hooks[kind][handle.id] = _Hook(function, names, digest)
+        self.have_been_added = True
         return handle
 
     def any(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .._torch import references_to
+from .._torch import references_to, without_function_modes
 from ..comm.ops import Kind, Op, Vote
 from ..lazy import LazyTensor, Placeholder, end_loans
 from ..reduction.layout import ShardLayout
@@ -45,8 +45,11 @@ class LazyGradView(ParamGradView):
         self._has_shown = True
         self._strays = {layout for layout in self._strays if layout.param.grad is not None}
         used = self._reduced.used if window.contents is Contents.REDUCED else -1
-        for layout in self._layouts if layouts is None else layouts:
-            if layout not in shown and used >> layout.index & 1 and layout not in self._withheld:
+        chosen = self._layouts if layouts is None else layouts
+        if shown or self._withheld or ~used & (1 << len(self._layouts)) - 1:
+            chosen = (each for each in chosen if each not in shown and used & each.bit and each not in self._withheld)
+        with without_function_modes():  # torch would look for an override at each attribute of a lazy parameter
+            for layout in chosen:
                 self._show(layout)
 
     def step_aside(self, layout: ShardLayout) -> None:
@@ -94,7 +97,8 @@ class LazyGradView(ParamGradView):
         self.values.forget(is_over=True)
 
     def warn_if_zeroed(self) -> None:
-        self.window.take_back()
+        if self._shown or self._withheld:
+            self.window.take_back()
         for layout in self._withheld:
             self._warn_of_loss(layout)
 
@@ -117,7 +121,8 @@ class LazyGradView(ParamGradView):
         """A tensor in the place of a lazy gradient replaces that. Any other is this rank's own, to be averaged."""
         end_loans()
         shown, lazy = self._shown, self._lazy
-        changed = [each for each in layouts if each.param.grad is not (lazy.get(each, 0) if each in shown else None)]
+        with without_function_modes():
+            changed = [x for x in layouts if x.param.grad is not (lazy.get(x, 0) if x in shown else None)]
         for layout in changed:
             if layout in self._strays:
                 self._strays.remove(layout)

@@ -95,7 +95,7 @@ class ParamGradView:
                     self._withheld.add(layout)
                 continue
             if shown is not None:
-                self._local.release([layout])
+                self._local.release([layout], layout.bit)
             if grad is None:
                 self._warn_of_loss(layout)
             else:

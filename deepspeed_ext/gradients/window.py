@@ -11,7 +11,7 @@ import torch
 from .._torch import (
     backward_reaches,
     backward_reaches_all_leaves,
-    may_be_in_function_forward,
+    outside_function_forward,
 )
 from ..comm.context import CommContext
 from ..comm.ops import Op, Vote
@@ -72,7 +72,7 @@ class Window:
         this = weakref.ref(self)  # the garbage collector does not see through a tensor's hooks
 
         def hook(index: int, param: torch.Tensor) -> None:
-            if (window := this()) is not None and param.grad is not None:
+            if (window := this()) is not None:
                 window.receive(window.layouts[index])
 
         for layout in layouts:
@@ -104,8 +104,15 @@ class Window:
         self.reducer.begin_backward(micro_step=self.backwards - 1)
 
     def receive(self, layout: ShardLayout) -> None:
-        """Autograd has added to the parameter's `.grad`."""
-        if may_be_in_function_forward() and self.phases.owns_grad() and self._put_off(layout):
+        """Autograd has been at the parameter's `.grad`."""
+        is_plain = not self.hooks.have_been_added and self.phases.has_pass() and outside_function_forward()
+        if is_plain and self.storage.is_final(layout.param) and self.comm.streams.is_on_backward_stream():
+            self.reducer.arrive(layout)
+        elif layout.param.grad is not None:
+            self._receive_with_care(layout)
+
+    def _receive_with_care(self, layout: ShardLayout) -> None:
+        if not outside_function_forward() and self.phases.owns_grad() and self._put_off(layout):
             return
         if not (phases := self.phases).has_pass():
             self.on_stray_gradient(layout)
@@ -113,8 +120,6 @@ class Window:
                 return
         if not self.storage.is_final(layout.param):
             return self.view.note_stray_gradient(layout)
-        if self.comm.streams.is_on_backward_stream() and not self.hooks.any():
-            return self.reducer.arrive(layout)
         with self.comm.streams.on_backward_stream(layout.param.grad):
             is_hooked = self.hooks.covers("local", [layout])
             if is_hooked:

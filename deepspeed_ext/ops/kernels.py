@@ -12,6 +12,7 @@ import torch
 from ..errors import KernelError
 from ..log import warn
 from . import adam, build, fallback, reference, self_check
+from .rebind import rebind
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _ON_LISTS = ("flatten", "unflatten", "transfer", "measure")
@@ -28,6 +29,7 @@ class Kernels:
     measure: Callable[..., None]
     adam: Callable[..., None]
     take_written: Callable[..., None]
+    rebind: Callable[..., None] = rebind
 
     @classmethod
     def in_torch(cls, module: Any) -> "Kernels":
@@ -38,7 +40,9 @@ class Kernels:
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
         operators = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
-        return cls(True, adam=functools.partial(_native_adam, _native("adam")), **operators)
+        return cls(
+            True, adam=functools.partial(_native_adam, _native("adam")), rebind=_shortcut("rebind", rebind), **operators
+        )
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"
@@ -54,8 +58,11 @@ TORCH_KERNELS, TORCH_DEVICE_KERNELS = Kernels.in_torch(reference), Kernels.in_to
 
 
 def _native(name: str) -> Callable[..., None]:
-    """The operator. Plain tensors skip the dispatcher, if csrc/python.cpp was built."""
-    operator = getattr(torch.ops.deepspeed_ext, name).default
+    return _shortcut(name, getattr(torch.ops.deepspeed_ext, name).default)
+
+
+def _shortcut(name: str, operator: Callable[..., None]) -> Callable[..., None]:
+    """Plain tensors skip the dispatcher, if csrc/python.cpp was built."""
     library = next(Path(path) for path in torch.ops.loaded_libraries if Path(path).name == build.LIBRARY)
     spec = importlib.util.spec_from_file_location(library.stem, library)
     assert spec is not None

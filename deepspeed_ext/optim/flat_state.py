@@ -13,8 +13,8 @@ import torch
 
 from ..errors import ArgumentError, UnsupportedError
 from ..ops.adam import moments_like
+from ..reduction.bit_sets import set_bits
 from ..reduction.layout import ShardLayout
-from ..reduction.reducer import set_bits
 from .masters import Masters, Part
 from .nested import placed
 from .state_view import Shard

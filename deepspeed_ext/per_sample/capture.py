@@ -247,7 +247,7 @@ class Capture(TorchFunctionMode):
         if self._backward is not None:
             self._backward.survey(roots)
             return call.run()
-        if self._forwards or _torch.may_be_in_function_forward():  # its factor is not known yet: see `_on_arrival`
+        if self._forwards or not _torch.outside_function_forward():  # its factor is not known yet: see `_on_arrival`
             return call.run()
         with contextlib.ExitStack() as undo:
             against = undo.enter_context(self._host.against()) if self._host.against else None

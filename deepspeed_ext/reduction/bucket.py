@@ -1,6 +1,8 @@
 """Tensors that travel in one flat tensor, and where each one's elements lie in it."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,8 +19,8 @@ class Bucket:
         self.group, self.replicated = first.group, first.replicated
         placed = first.placement is not None
         self.layouts = sorted(layouts, key=lambda layout: layout.placement or ()) if placed else list(layouts)
+        self.mask = sum(layout.bit for layout in self.layouts)
         self.params = [layout.param for layout in self.layouts]
-        self.shapes = [tuple(layout.shape) for layout in self.layouts]
         self.rows = 1 if placed else self.group.size
         self.widths = [layout.numel if placed else layout.chunk for layout in self.layouts]
         *self.columns, self.row_length = itertools.accumulate(self.widths, initial=0)
@@ -32,6 +34,14 @@ class Bucket:
             row_start = self.group.rank * self.row_length
             self.own_spans = [(row_start + at, width) for at, width in zip(self.columns, self.widths, strict=True)]
         self.own_stretches = self._join_own_spans()
+
+    @functools.cached_property
+    def forms(self) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """The shapes and the strides of the whole tensors."""
+        shapes = [tuple(layout.shape) for layout in self.layouts]
+        return shapes, [
+            tuple(math.prod(max(n, 1) for n in each[dim + 1 :]) for dim in range(len(each))) for each in shapes
+        ]
 
     def _placed_runs(self) -> list[Run]:
         runs: list[Run] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._torch import new_empty
+from .._torch import empty_each, new_empty
 from ..comm.rank_sync import RankSync
 from ..comm.shard_server import ServedShards
 from ..ops.kernels import Kernels
@@ -36,29 +36,30 @@ def start_gather(
     kernels: Kernels,
     scale: float = 1.0,
     only_to: int | None = None,
+    are_padded: bool = False,
 ) -> Callable[..., list[torch.Tensor]]:
     """`parts` are this rank's, all padded or none. The result waits, and returns the wholes or fills the given ones."""
     if not flat.is_cpu:
         parts = [part.to(flat.device, non_blocking=True) if part.is_cpu else part for part in parts]
-    if bucket.runs is None and sum(map(torch.Tensor.numel, parts)) == bucket.row_length:
-        kernels.flatten(parts, bucket.group.own_row(flat), 1, scale, None)
-    else:
-        kernels.transfer(parts, bucket.own_parts(flat), scale, False, None)
+    if bucket.runs is None and (are_padded or sum(map(torch.Tensor.numel, parts)) == bucket.row_length):
+        kernels.flatten(parts, row := bucket.group.own_row(flat), 1, scale, None)
+        return gather_rest(bucket, flat, kernels, only_to, row)
+    kernels.transfer(parts, bucket.own_parts(flat), scale, False, None)
     return gather_rest(bucket, flat, kernels, only_to)
 
 
 def gather_rest(
-    bucket: Bucket, flat: torch.Tensor, kernels: Kernels, only_to: int | None = None
+    bucket: Bucket, flat: torch.Tensor, kernels: Kernels, only_to: int | None = None, row: torch.Tensor | None = None
 ) -> Callable[..., list[torch.Tensor]]:
     """As `start_gather`, for a `flat` that holds this rank's parts already."""
-    wait = bucket.group.all_gather(flat, bucket.runs, only_to)
+    wait = bucket.group.all_gather(flat, bucket.runs, only_to, row)
 
     def finish(wholes: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
         wait()
         if wholes is None:
             if len(bucket.layouts) == 1:
                 return [flat[: bucket.layouts[0].numel].view(bucket.layouts[0].shape)]
-            wholes = list(map(flat.new_empty, bucket.shapes))
+            wholes = empty_each(bucket.forms, flat.dtype, flat.device)
         if len(wholes) > 1:
             kernels.unflatten(flat, wholes, bucket.rows, 1.0, False)
         else:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .._torch import is_sole_owner, profiled, without_graph
+from .._torch import is_sole_owner, profiled, stretch_of, without_graph
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Op
@@ -54,22 +54,17 @@ class BucketQueue:
     @profiled("reduce")
     def launch(self, bucket: Bucket, observer: Observer | None, any_rank_observes: bool) -> None:
         streams = self._comm.streams
-        repeats = (each.bucket.layouts == bucket.layouts for each in self._in_flight)  # they share their squares
-        may_overlap = streams.exist and not any_rank_observes and not any(repeats)
-        self.finish(keep=2 * self._comm.bucket_size if may_overlap else None)
+        may_overlap = streams.exist and not any_rank_observes and not self._is_in_flight(bucket)
+        self._finish(keep=2 * self._comm.bucket_size if may_overlap else None)
         flat, scale, pack = self._flatten(bucket)
-        self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts))
-        start = functools.partial(self._start, bucket, flat, observer, any_rank_observes, scale)
+        self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts, bucket.mask))
+        row = bucket.group.own_row(flat) if bucket.runs is None and not bucket.replicated else None
+        start = functools.partial(self._start, bucket, flat, observer, any_rank_observes, scale, row)
         wait = start() if pack is None else self._pack_and(start, pack)
-
-        def copy_out() -> None:
-            wait()
-            self._reduced.add(bucket, flat, scale)
-
-        finish: Wait = copy_out
+        finish: Wait = functools.partial(self._copy_out, wait, bucket, flat, scale, row)
         if streams.exist and observer is None and not any_rank_observes:  # hooks belong on the stream that computes
             try:
-                finish = streams.run_beside(streams.reduce, copy_out)
+                finish = streams.run_beside(streams.reduce, finish)
             except torch.OutOfMemoryError as error:  # the collective has started, so this launch must not fail
                 finish = functools.partial(_raise, error)
         self._in_flight.append(_InFlight(bucket, flat, finish))
@@ -115,14 +110,8 @@ class BucketQueue:
 
     @without_graph
     @profiled("finish reducing")
-    def finish(self, keep: int | None = None) -> None:
-        """With `keep`, the latest bucket goes on, and as many elements of those before it."""
-        in_flight = self._in_flight
-        if self._packing is not None:
-            self._packing.wait()
-            self._packing = None
-        while in_flight and (keep is None or sum(each.flat.numel() for each in list(in_flight)[:-1]) > keep):
-            in_flight.popleft().finish()
+    def finish(self) -> None:
+        self._finish(keep=None)
 
     def buffers(self) -> list[torch.Tensor]:
         return [*self._buffers.values(), *(each.flat for each in self._in_flight)]
@@ -130,15 +119,32 @@ class BucketQueue:
     def release_buffers(self) -> None:
         self._buffers.clear()
 
+    def _is_in_flight(self, bucket: Bucket) -> bool:
+        """It would then share its squares."""
+        return any(each.bucket.mask == bucket.mask for each in self._in_flight)
+
+    def _finish(self, keep: int | None) -> None:
+        """With `keep`, the latest bucket goes on, and as many elements of those before it."""
+        in_flight = self._in_flight
+        if self._packing is not None:
+            self._packing.wait()
+            self._packing = None
+        while in_flight and (keep is None or sum(each.bucket.numel for each in list(in_flight)[:-1]) > keep):
+            in_flight.popleft().finish()
+
+    def _copy_out(self, wait: Wait, bucket: Bucket, flat: torch.Tensor, scale: float, row: torch.Tensor | None) -> None:
+        wait()
+        self._reduced.add(bucket, flat, scale, row)
+
     def _flatten(self, bucket: Bucket) -> tuple[torch.Tensor, float, Callable[[], None] | None]:
         """Returns the flat tensor, what is left of the averaging, and the kernel that is left for a side stream."""
         comm, layouts, first = self._comm, bucket.layouts, bucket.layouts[0]
         grads, dtype = self._local.or_zeros(layouts), first.comm_dtype
         before = self._divisor_before(bucket)
-        squares, scale = self._local.read(layouts, share=before / first.divisor), before / first.divisor
+        squares = self._local.read(layouts, scale := before / first.divisor)
         if (
-            self._may_stay(bucket)
-            and before == 1
+            before == 1
+            and self._may_stay(bucket)
             and grads[0].dtype == dtype
             and grads[0].is_contiguous()
             and is_sole_owner(grads[0])
@@ -146,10 +152,10 @@ class BucketQueue:
             flat = grads[0].view(-1)
             return flat, scale, functools.partial(comm.kernels.measure, [flat], squares)
         flat = self._buffer("flat", dtype, bucket.numel)
-        pack = functools.partial(comm.kernels.flatten, grads, flat, bucket.rows, 1 / before, squares)
+        arguments = grads, flat, bucket.rows, 1 / before, squares
         if comm.streams.exist and not first.replicated and all(map(is_sole_owner, grads)):  # nobody else writes them
-            return flat, scale, pack
-        pack()
+            return flat, scale, functools.partial(comm.kernels.flatten, *arguments)
+        comm.kernels.flatten(*arguments)
         return flat, scale, None
 
     def _may_stay(self, bucket: Bucket) -> bool:
@@ -178,13 +184,21 @@ class BucketQueue:
         return wait
 
     def _start(
-        self, bucket: Bucket, flat: torch.Tensor, observer: Observer | None, any_rank_observes: bool, scale: float
+        self,
+        bucket: Bucket,
+        flat: torch.Tensor,
+        observer: Observer | None,
+        any_rank_observes: bool,
+        scale: float,
+        row: torch.Tensor | None = None,
     ) -> Wait:
         group = bucket.group
         if is_whole := bucket.replicated and not any_rank_observes and not group.uses_sends(flat):
             reduced = group.all_reduce(flat)
         else:
-            reduced = group.reduce(flat, bucket.runs, functools.partial(self._buffer, "inbox", flat.dtype))
+            reduced = group.reduce(flat, bucket.runs, functools.partial(self._buffer, "inbox", flat.dtype), row)
+        if observer is None and (is_whole or not bucket.replicated):
+            return reduced
 
         def wait() -> None:
             reduced()
@@ -207,7 +221,7 @@ class BucketQueue:
         if key not in self._buffers or self._buffers[key].numel() < numel:
             self._buffers.pop(key, None)
             self._buffers[key] = torch.empty(numel, dtype=dtype, device="cpu")
-        return self._buffers[key][:numel]
+        return stretch_of(self._buffers[key], 0, numel)
 
 
 def _kept_parts(bucket: Bucket, flat: torch.Tensor) -> list[torch.Tensor]:

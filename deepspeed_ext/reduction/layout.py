@@ -1,7 +1,6 @@
 """Which rank owns which elements of one parameter."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ class Placement(NamedTuple):
     partition_size: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class ShardLayout:
     """A rank owns the r-th of `group.size` equal chunks of the flattened tensor, unless `placement` says otherwise."""
 
@@ -35,25 +34,21 @@ class ShardLayout:
     fixed_accum_dtype: torch.dtype | None = None
     counts_in_norm: bool = True  # or another rank, which has another part of the model, counts its own copy
 
+    # Worked out once, because each pass reads them.
+    bit: int = field(init=False)
+    numel: int = field(init=False)
+    chunk: int = field(init=False)
+    start: int = field(init=False)
+    stop: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bit, self.numel = 1 << self.index, self.shape.numel()
+        self.chunk = -(-self.numel // self.group.size)
+        self.start, self.stop = self.range_of(self.group.rank)
+
     @property
     def accum_dtype(self) -> torch.dtype:
         return self.fixed_accum_dtype or self.param.dtype
-
-    @functools.cached_property
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    @functools.cached_property
-    def chunk(self) -> int:
-        return -(-self.numel // self.group.size)
-
-    @functools.cached_property
-    def start(self) -> int:
-        return self.range_of(self.group.rank)[0]
-
-    @functools.cached_property
-    def stop(self) -> int:
-        return self.range_of(self.group.rank)[1]
 
     def range_of(self, rank: int) -> tuple[int, int]:
         if self.placement is None:

@@ -1,12 +1,13 @@
 """This rank's unreduced gradients, from their arrival in `.grad` until a bucket takes them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from .._torch import is_sole_owner, without_graph
+from .._torch import is_sole_owner, without_graph, zero_each
 from ..comm.context import CommContext
 from .layout import ShardLayout
 from .reduced_grads import ReducedGrads
@@ -17,8 +18,7 @@ class Arrival(NamedTuple):
     number: int  # among that backward pass's on this rank
 
 
-_When = tuple[int, int]  # an `Arrival`'s fields, which are quicker to put together
-_NEVER = 0, 0
+_PASS = 1 << 32  # an `Arrival` is kept as one number, which is quicker to make
 
 
 class Reading:
@@ -31,29 +31,37 @@ class Reading:
         self.layouts = layouts
         self.share = share  # what turns a gradient as it was sent into its part of the mean; 0 for a running sum
         self.squares = torch.zeros(len(layouts), dtype=torch.float64, device=device)
-        self._arrivals: list[_When] = []
+        self._arrivals: list[int | None] = []
         self._last_clean_start: torch.Tensor | None = None  # the latest micro-step that began with a finite sum
 
-    def prepare(self, arrivals: list[_When], micro_step: int) -> None:
-        if self._arrivals:
-            if self._last_clean_start is None:
-                self._last_clean_start = torch.zeros_like(self.squares)
-            self._last_clean_start.masked_fill_(self.squares < math.inf, micro_step)
-        self._arrivals = self._arrivals or arrivals
+    def prepare(self, arrivals: dict[ShardLayout, int], micro_step: int) -> None:
+        if not self._arrivals:
+            self._arrivals = list(map(arrivals.get, self.layouts))
+            return
+        if self._last_clean_start is None:
+            self._last_clean_start = torch.zeros_like(self.squares)
+        self._last_clean_start.masked_fill_(self.squares < math.inf, micro_step)
+
+    def restart(self) -> torch.Tensor:
+        """For the next window. Returns what is to be zeroed."""
+        self._arrivals, self._last_clean_start = [], None
+        return self.squares
 
     def nonfinite(self) -> Iterator[tuple[ShardLayout, Arrival]]:
         """Waits for the device."""
         starts = None if self._last_clean_start is None else self._last_clean_start.tolist()
         for position in (~self.squares.isfinite()).nonzero().flatten().tolist():
-            first, number = self._arrivals[position]
+            first, number = divmod(self._arrivals[position] or 0, _PASS)
             yield self.layouts[position], Arrival(max(first, int(starts[position])) if starts else first, number)
 
 
-def _taken_out(layouts: Iterable[ShardLayout]) -> Iterator[tuple[ShardLayout, torch.Tensor]]:
-    found = [(layout, grad) for layout in layouts if (grad := layout.param.grad) is not None]
-    for layout, _ in found:
-        layout.param.grad = None
-    return iter(found)
+def _taken_out(layouts: Iterable[ShardLayout]) -> list[tuple[ShardLayout, torch.Tensor]]:
+    found = []
+    for layout in layouts:
+        if (grad := layout.param.grad) is not None:
+            layout.param.grad = None
+            found.append((layout, grad))
+    return found
 
 
 class LocalGrads:
@@ -62,15 +70,16 @@ class LocalGrads:
     def __init__(self, comm: CommContext, reduced: ReducedGrads) -> None:
         self._comm, self._reduced = comm, reduced
         self._sums: dict[ShardLayout, torch.Tensor] = {}
-        self._latest: dict[ShardLayout, _When] = {}
+        self._latest: dict[ShardLayout, int] = {}
         self.arrived: dict[ShardLayout, None] = {}  # gradients that still lie in `.grad`, in order
-        self.arrived_numel = self._arrivals = self.micro_step = 0
+        self.arrived_numel = self._clock = self.micro_step = 0
         self.held = 0  # those that have a sum
         self.ready = 0  # those of them that this backward pass has added to; the others may still gain some
         self.readings: dict[object, Reading] = {}
+        self._spare: dict[object, Reading] = {}  # the last window's
 
     def begin_backward(self, micro_step: int) -> None:
-        self.micro_step, self._arrivals = micro_step, 0
+        self.micro_step, self._clock = micro_step, micro_step * _PASS
 
     def get(self, layout: ShardLayout) -> torch.Tensor | None:
         return self._sums.get(layout)
@@ -85,15 +94,14 @@ class LocalGrads:
     def for_writing(self, layout: ShardLayout) -> torch.Tensor:
         if layout not in self._sums:
             self._sums[layout] = torch.zeros(layout.shape, dtype=layout.accum_dtype, device=self._comm.device)
-            self.held |= 1 << layout.index
+            self.held |= layout.bit
         return self._sums[layout]
 
     def note_arrival(self, layout: ShardLayout) -> None:
         if layout not in self.arrived:
             self.arrived[layout] = None
             self.arrived_numel += layout.numel
-            self._arrivals += 1
-            self._latest[layout] = self.micro_step, self._arrivals
+            self._latest[layout] = self._clock = self._clock + 1
 
     def absorb(self, for_keeps: bool) -> None:
         self.take(self.arrived, for_keeps)
@@ -109,7 +117,7 @@ class LocalGrads:
         for layout, grad in _taken_out(layouts):
             if grad.is_sparse or grad.requires_grad:
                 grad = grad.detach().to_dense()
-            taken |= 1 << layout.index
+            taken |= layout.bit
             if layout in sums:
                 if not is_sole_owner(sums[layout]) and not for_keeps and not self._reduced.is_in(layout, sums[layout]):
                     sums[layout] = sums[layout].clone()
@@ -133,16 +141,21 @@ class LocalGrads:
     def read(self, layouts: Sequence[ShardLayout], share: float) -> torch.Tensor:
         """Where a kernel is to add their sums of squares."""
         if (reading := self.readings.get(key := (share, *layouts))) is None:
-            reading = self.readings[key] = Reading(layouts, share, self._comm.device)
-        reading.prepare([self._latest.get(layout, _NEVER) for layout in layouts], self.micro_step)
+            reading = self.readings[key] = self._spare.pop(key, None) or Reading(layouts, share, self._comm.device)
+        reading.prepare(self._latest, self.micro_step)
         return reading.squares
 
-    def release(self, layouts: Sequence[ShardLayout]) -> list[torch.Tensor | None]:
-        remaining = ~sum(1 << layout.index for layout in layouts)
-        self.held, self.ready = self.held & remaining, self.ready & remaining
-        return [self._sums.pop(layout, None) for layout in layouts]
+    def release(self, layouts: Sequence[ShardLayout], mask: int) -> list[torch.Tensor | None]:
+        """`mask` has their bits."""
+        self.held &= ~mask
+        self.ready &= ~mask
+        return list(map(self._sums.pop, layouts, itertools.repeat(None)))
 
     def clear(self) -> None:
-        for state in (self._sums, self._latest, self.arrived, self.readings):
+        if self.readings:
+            self._spare, self.readings = self.readings, {}
+            zero_each([reading.restart() for reading in self._spare.values()])
+        for state in (self._sums, self._latest, self.arrived):
             state.clear()
-        self.arrived_numel = self._arrivals = self.held = self.ready = 0
+        self.arrived_numel = self.held = self.ready = 0
+        self._clock = self.micro_step * _PASS

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._torch import is_sole_owner, multiply_each
+from .._torch import is_sole_owner, multiply_each, stretch_of
 from ..comm.context import CommContext
 from .bucket import Bucket
 from .layout import ShardLayout
@@ -52,7 +52,7 @@ class ReducedGrads:
         return bool(self.used >> layout.index & 1)
 
     def set_used(self, layouts: Iterable[ShardLayout], is_used: bool = True) -> None:
-        bits = sum({1 << layout.index for layout in layouts})
+        bits = sum({layout.bit for layout in layouts})
         self.used = self.used | bits if is_used else self.used & ~bits
 
     def unclipped(self) -> dict[ShardLayout, torch.Tensor]:
@@ -141,15 +141,18 @@ class ReducedGrads:
             stores[layout].zero_()
         filled.update(missing)
 
-    def add(self, bucket: Bucket, flat: torch.Tensor, scale: float) -> None:
-        """Add the reduced `flat` to the stores; copy it to those that hold nothing of this window yet."""
+    def add(self, bucket: Bucket, flat: torch.Tensor, scale: float, row: torch.Tensor | None = None) -> None:
+        """Add the reduced `flat` to the stores; copy it to those that hold nothing of this window yet.
+
+        `row` is this rank's row of it, if the caller has that.
+        """
         if self.is_clipped:
             self.hand_out()
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
         rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:
             if flat.is_cpu or not any(self._stores[layout].is_cpu for layout in layouts):
-                self._unflatten(flat[start:stop], layouts, rows, scale)
+                self._unflatten(stretch_of(flat, start, stop - start) if row is None else row, layouts, rows, scale)
                 continue
             for layout in layouts:
                 store = self._stores[layout]
@@ -187,11 +190,10 @@ class ReducedGrads:
             self.factor = 1.0
 
     def _unflatten(self, flat: torch.Tensor, layouts: list[ShardLayout], rows: int, scale: float) -> None:
-        stores, self._squares = [self._stores[layout] for layout in layouts], None
-        fresh = [store for layout, store in zip(layouts, stores, strict=True) if layout not in self._filled]
-        accumulate = len(fresh) < len(stores)
-        for store in fresh if accumulate else ():
-            store.zero_()
+        stores, self._squares = list(map(self._stores.__getitem__, layouts)), None
+        if accumulate := not self._filled.isdisjoint(layouts):
+            for layout in itertools.filterfalse(self._filled.__contains__, layouts):
+                self._stores[layout].zero_()
         self._comm.kernels.unflatten(flat, stores, rows, scale, accumulate)
 
     def _download(self, part: torch.Tensor, layout: ShardLayout, scale: float) -> None:

@@ -17,7 +17,8 @@ Once passes repeat, a schedule takes the place of all exchanges but the first an
 gradient that comes too late for its scheduled bucket goes with the last round.
 """
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
 
 import torch
 
@@ -28,6 +29,7 @@ from ..comm.ops import Agreed, Kind, Op, Vote
 from ..comm.schedule import Entry, Launcher, Schedules
 from ..comm.shard_server import ServedShards
 from ..ops.reference import STATS_COLUMNS
+from .bit_sets import BySet, set_bits
 from .bucket import Bucket, fill_buckets
 from .in_flight import BucketQueue, Observer
 from .layout import ShardLayout
@@ -35,6 +37,7 @@ from .local_grads import LocalGrads
 from .reduced_grads import ReducedGrads, Stores
 
 REDUCE = Op(Kind.REDUCE)
+_MOST_SETS = 2048
 
 
 class Reducer:
@@ -57,13 +60,14 @@ class Reducer:
         self._sent = 0  # this rank's own gradients since the last flush
         self._plans: dict[int, list[Bucket]] = {}
         self._planned = 0
-        self._ops: dict[Kind, Op] = {}
+        self._reducing = Op(Kind.REDUCE, engine=comm.engine_number)
+        self._numel_of = BySet(functools.partial(_numel_of, self.layouts), _MOST_SETS).__getitem__
         self.served = _serve(self.layouts, self.reduced, comm)
 
     def add(self, layouts: list[ShardLayout]) -> None:
         self.layouts += layouts
         assert all(layout.index == index for index, layout in enumerate(self.layouts))
-        self._large |= sum(1 << layout.index for layout in layouts if layout.numel >= self.comm.bucket_size)
+        self._large |= sum(layout.bit for layout in layouts if layout.numel >= self.comm.bucket_size)
 
     def begin(self, sync: bool, observer: Observer | None) -> None:
         self.syncing, self._observer = sync, observer
@@ -90,11 +94,11 @@ class Reducer:
     def arrive(self, layout: ShardLayout) -> None:
         """Called when autograd has added to `.grad`, which stays there for hooks that come after ours."""
         local = self.local
-        if local.arrived and local.arrived_numel + layout.numel > self.comm.bucket_size:
+        if local.arrived_numel + layout.numel > self.comm.bucket_size and local.arrived:
             if not self.syncing:
                 local.absorb(for_keeps=True)
             elif self._pacing is Pacing.FREE and (members := self._worth_sending()):
-                self._round(REDUCE, Vote.MID_PASS, members)
+                self._round_in_pass(members)
         local.note_arrival(layout)
 
     def pace(self, numel: int) -> None:
@@ -103,7 +107,7 @@ class Reducer:
             return
         if self._paced_numel and self._paced_numel + numel > self.comm.bucket_size:
             self._paced_numel = 0
-            self._round(REDUCE, Vote.MID_PASS, self._worth_sending())
+            self._round_in_pass(self._worth_sending())
         self._paced_numel += numel
 
     def set_aside(self, layout: ShardLayout) -> None:
@@ -120,7 +124,8 @@ class Reducer:
         try:
             self.local.absorb(for_keeps=False)
             count, self._sent = len(self.layouts), self._sent | self.local.held
-            while Vote.MID_PASS in (agreed := self._round(op, votes, self.local.held | self._sent << count)).votes:
+            op = self._reducing if op is REDUCE else Op(op.kind, engine=self.comm.engine_number)
+            while Vote.MID_PASS in (agreed := self._last_round(op, votes, self.local.held | self._sent << count)).votes:
                 pass
             union, self._sent = agreed.votes, 0
             self.reduced.used |= agreed.members >> count
@@ -159,7 +164,7 @@ class Reducer:
             self.kernels.flatten(values, flat, bucket.rows, 1.0, None)
             if bucket.replicated:
                 bucket.group.all_gather(flat, bucket.runs)()
-            self.local.release(bucket.layouts)
+            self.local.release(bucket.layouts, bucket.mask)
             self.reduced.forget(bucket.layouts)
             self.reduced.provide(bucket.layouts)
             self.reduced.add(bucket, flat, scale)
@@ -190,12 +195,30 @@ class Reducer:
         ready = self.local.ready
         return ready if 2 * self._numel_of(ready & ~self._large) >= self.comm.bucket_size else ready & self._large
 
+    def _round_in_pass(self, members: int) -> None:
+        """The schedule's next reduction may do for it. A paced one may also wait for that."""
+        rank_sync, is_paced = self.comm.rank_sync, self._pacing is Pacing.PACED
+        fits = self._is_reduction if is_paced else functools.partial(self._leaves_little, members)
+        if not (rank_sync.is_replaying() and (rank_sync.follow(fits) or (is_paced and rank_sync.is_scheduled(fits)))):
+            self._round(self._reducing, Vote.MID_PASS, members)
+
+    def _last_round(self, op: Op, votes: Vote, members: int) -> Agreed:
+        rank_sync = self.comm.rank_sync
+        if op is self._reducing and rank_sync.is_replaying() and rank_sync.follow(self._is_reduction, may_skip=True):
+            return Agreed(Vote.MID_PASS)
+        return self._round(op, votes, members)
+
+    def _is_reduction(self, entry: Entry) -> bool:
+        return entry.op is self._reducing
+
+    def _leaves_little(self, members: int, entry: Entry) -> bool:
+        if entry.op is not self._reducing or entry.agreed is None:
+            return False
+        return self._numel_of(members & ~entry.agreed.members) <= self.comm.bucket_size
+
     def _round(self, op: Op, votes: Vote, members: int) -> Agreed:
         """See Note [Rounds]."""
         rank_sync, count = self.comm.rank_sync, len(self.layouts)
-        op = self._ops.get(op.kind) or self._ops.setdefault(op.kind, Op(op.kind, engine=self.comm.engine_number))
-        if op.kind is Kind.REDUCE and rank_sync.is_replaying() and self._follows(op, votes, members):
-            return Agreed(Vote.MID_PASS)
         if self._observer is not None and (observing := self._observer.op()) is not None:
             rank_sync.log(observing)
 
@@ -209,20 +232,6 @@ class Reducer:
         offer = Agreed(votes if self._observer is None else votes | Vote.HOOKS_BUCKETS, members)
         return rank_sync.run(op, Launcher(plan, self._launch), offer, 2 * count)
 
-    def _follows(self, op: Op, votes: Vote, members: int) -> bool:
-        """Whether the schedule does for this round. A paced one may wait for the schedule's next reduction."""
-        rank_sync, is_last = self.comm.rank_sync, Vote.MID_PASS not in votes
-
-        def fits(entry: Entry) -> bool:
-            if entry.op is not op or entry.agreed is None:
-                return False
-            left_over = 0 if is_last or self._pacing is Pacing.PACED else members & ~entry.agreed.members
-            return not left_over or self._numel_of(left_over) <= self.comm.bucket_size
-
-        if rank_sync.follow(fits, may_skip=is_last):
-            return True
-        return not is_last and self._pacing is Pacing.PACED and rank_sync.is_scheduled(fits)
-
     @without_graph
     def _launch(self, item: tuple[Bucket, bool]) -> None:
         bucket, any_rank_observes = item
@@ -232,9 +241,6 @@ class Reducer:
         self._sent |= held & ~self.local.held
         self.buckets_reduced += 1
 
-    def _numel_of(self, members: int) -> int:
-        return sum(self.layouts[index].numel for index in set_bits(members))
-
     def _plan(self, members: int) -> list[Bucket]:
         if members not in self._plans:
             layouts = [self.layouts[index] for index in set_bits(members)]
@@ -243,6 +249,10 @@ class Reducer:
                 self._plans, self._planned = {}, len(layouts)
             self._plans[members] = fill_buckets(layouts, self.comm.bucket_size)
         return self._plans[members]
+
+
+def _numel_of(layouts: list[ShardLayout], members: int) -> int:
+    return sum(layouts[index].numel for index in set_bits(members))
 
 
 def _serve(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommContext) -> ServedShards:
@@ -257,11 +267,3 @@ def _serve(layouts: list[ShardLayout], reduced: ReducedGrads, comm: CommContext)
     served = ServedShards("gradients", comm.streams, lambda index: reduced.peek(layouts[index]), summarize)
     comm.rank_sync.presence.shard_server.add(served, comm.device)
     return served
-
-
-def set_bits(bits: int) -> Iterator[int]:
-    digits = bin(bits)[:1:-1]
-    index = digits.find("1")
-    while index >= 0:
-        yield index
-        index = digits.find("1", index + 1)

@@ -13,7 +13,7 @@ from ..gradients.param_index import ParamIndex
 from ..gradients.phase import Phase
 from ..gradients.window import Window
 from ..log import warn
-from ..reduction.reducer import set_bits
+from ..reduction.bit_sets import set_bits
 from .direct_backward import DirectBackward
 from .extra_passes import ExtraPasses, Origin
 from .stage import Stage

@@ -16,7 +16,7 @@ from .._torch import (
     backward_reaches,
     current_node,
     inside_func_transform,
-    may_be_in_function_forward,
+    outside_function_forward,
 )
 from ..errors import WindowError
 from ..gradients.window import Window, hookable
@@ -69,7 +69,7 @@ class DirectBackward:
         phases = self._window.phases
         if self._divisor == 1 and phases.has_pass():
             return None
-        if grad is None or not phases.owns_grad() or may_be_in_function_forward():
+        if grad is None or not phases.owns_grad() or not outside_function_forward():
             return None
         if phases.has_pass():
             return grad / self._divisor

@@ -9,6 +9,7 @@ for inputs that need no gradient.
 import collections
 import contextlib
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from .lazy_weight import check_assignments
 from .params import is_gathered_by_user
 from .persistent import PersistentWeights
 from .program_reads import ProgramReads
+from .saved_views import SavedViews
 from .trace import Limits, Trace, Use
 from .units import Call, Unit
 from .wants import Need
@@ -34,6 +36,7 @@ from .weight import CACHED, WHOLE, emptied
 from .zero_param import ZeroParam, mask_of
 
 _MOST_FORWARDS = 3  # before one backward, that are told apart
+_HAS_GRAPH = operator.attrgetter("has_graph")
 
 
 class Fetcher:
@@ -58,6 +61,7 @@ class Fetcher:
         self._clock = itertools.count()
         self._in_backward: dict[int, list[Call]] = {}  # by autograd's graph task
         self._pinned = self._recomputed = 0
+        self._trainable = 0  # when backward began
         self._recomputing = False  # since backward last reached a module
         self._is_probing = False
 
@@ -78,7 +82,15 @@ class Fetcher:
 
     def begin_forward(self, unit: Unit, mask: int) -> None:
         handling = None if self.calls else sys.exc_info()[1]
-        call = Call(unit, torch.is_grad_enabled(), next(self._clock), next_node_number(), handling, self.begin_backward)
+        call = Call(
+            unit,
+            torch.is_grad_enabled(),
+            next(self._clock),
+            next_node_number(),
+            handling,
+            self.begin_backward,
+            SavedViews(),
+        )
         if inside_autograd():
             self._note_recomputation()
         elif not self.calls:
@@ -109,7 +121,7 @@ class Fetcher:
             frozen = mask_of(each for each in params if not each.param.requires_grad or self._is_probing)
             self._holds.extend(self._recomputed, frozen)
             self._recomputed |= frozen
-        self._release(call.mask)
+        self._leave(call)
         handling, call.handling = call.handling, None
         if self.calls or is_recomputed:
             return
@@ -133,15 +145,16 @@ class Fetcher:
             return
         self._recomputing = False
         while running and running[-1].start > call.end:  # see Note [Release in backward]
-            self._release(running.pop().mask)
+            self._leave(running.pop())
         if not (mask := call.mask):
             return
         if not running or mask & ~self._holds.mask:
-            params = self._sets.of(mask | call.unit.persistent).params
-            self._window().pace(sum([each.numel for each in params if each.param.requires_grad]))
+            self._window().pace(self._sets.of((mask | call.unit.persistent) & self._trainable).numel)
         running.append(call)
-        self._acquire((call.unit, "backward"), mask, 0)
-        if torch.is_grad_enabled():  # create_graph: the new graph uses the weights where no hook will announce it
+        creates_graph = torch.is_grad_enabled()
+        self._acquire((call.unit, "backward"), mask, 0, 0 if creates_graph else call.saved.mask)
+        call.saved.restore()
+        if creates_graph:  # which uses the weights where no hook will announce it
             self.pin(mask)
 
     def pin(self, mask: int) -> None:
@@ -151,6 +164,8 @@ class Fetcher:
 
     def release_all(self) -> None:
         """Partition everything but the persistent parameters."""
+        for call in itertools.chain(*self._in_backward.values()):
+            call.saved.release()
         self._in_backward.clear()
         self._holds.clear()
         self._pinned = self._recomputed = self._forwards = 0
@@ -239,6 +254,7 @@ class Fetcher:
 
     def _begin_outermost_backward(self) -> None:
         self._forwards, self._trace_began_with = 0, None
+        self._trainable = self.gatherer.trainable()
         self._take_from_program()
         self.persistent.restore()
         for weight in self._sets.of(self._pinned).weights:  # nothing will announce their use
@@ -263,7 +279,7 @@ class Fetcher:
 
     def _end_task(self, task: int) -> None:
         for call in self._in_backward.pop(task, ()):
-            self._release(call.mask)
+            self._leave(call)
         if not self._in_backward:
             self._recomputing = False
             self._release_recomputed()
@@ -272,25 +288,27 @@ class Fetcher:
                 self._evict_unused()  # what was prefetched for a path that this pass did not take
                 self._cover_all()
 
-    def _acquire(self, key: Hashable, mask: int, beside: int) -> None:
+    def _acquire(self, key: Hashable, mask: int, beside: int, covered: int = 0) -> None:
         """Makes the parameters whole, and holds them together with those that the holder has `beside` them."""
         gatherer, params, holds = self.gatherer, self._sets.of(mask), self._holds
         missing, was_held = mask & ~gatherer.live, not mask & ~holds.mask
         holds.extend(beside, mask) if beside else holds.add(mask)
-        if not missing and (was_held or all(is_gathered_by_user(each.param) for each in params.params)):
-            return gatherer.bring(params, 0, 0, Need.PROGRAM, Vote.READS)
+        if not missing and (was_held or all(map(is_gathered_by_user, params.tensors))):
+            return gatherer.bring(params, 0, 0, Need.PROGRAM, Vote.READS, covered)
         if self._unopened is not None:
             self._open_pass(self._unopened.unit)
         trace, limits, is_backward = self._trace, self.limits, inside_autograd()
-        need = Need.DETOUR if trace.is_detour(key) else Need.BACKWARD if is_backward else Need.FORWARD
-        if trace.visit(Use(key, params)):
-            self._release_unless_needed_soon(gatherer.live & ~holds.mask)
-        room = limits.live - gatherer.live_numel - self._sets.of(missing).numel
+        need = Need.BACKWARD if is_backward else Need.FORWARD
+        if not trace.follow(key, mask):
+            need = Need.DETOUR if trace.is_detour(key) else need
+            if trace.visit(Use(key, params)):
+                self._release_unless_needed_soon(gatherer.live & ~holds.mask)
+        room = limits.live - gatherer.live_numel - (self._sets.of(missing).numel if missing else 0)
         if room < 0:
             self._make_room(-room)
-        trains = is_backward or self.calls[0].has_graph or any(call.has_graph for call in self.calls)
+        trains = is_backward or self.calls[0].has_graph or any(map(_HAS_GRAPH, self.calls))
         ahead = trace.to_prefetch(limits, room, gatherer.live | mask, self._sets)
-        gatherer.bring(params, missing, ahead, need, Vote.NONE if trains else Vote.READS)
+        gatherer.bring(params, missing, ahead, need, Vote.NONE if trains else Vote.READS, covered)
         gatherer.transport.read_ahead(trace.upcoming)
 
     def _make_room(self, numel: int) -> None:
@@ -302,6 +320,10 @@ class Fetcher:
                 if (numel := numel - each.numel) <= 0:
                     break
         self.gatherer.evict(leaving)
+
+    def _leave(self, call: Call) -> None:
+        call.saved.release()
+        self._release(call.mask)
 
     def _release(self, mask: int) -> None:
         self._holds.remove(mask)

@@ -2,12 +2,14 @@
 
 import collections
 import functools
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from .._torch import new_empty
+from .._torch import new_empty, without_function_modes
 from ..comm.context import CommContext
 from ..comm.group import Wait
 from ..comm.ops import Agreed, Kind, Op, Vote
@@ -17,12 +19,13 @@ from ..reduction.bucket import Bucket
 from . import disk
 from .param_set import ParamSet, ParamSets
 from .params import is_gathered_by_user
-from .transport import Finish, Transport, plain_tensors
+from .transport import Finish, Transport, is_in_odd_mode, plain_tensors
 from .units import Holds
 from .wants import Choice, Need, Wants, pack, unpack, whom_to_serve
-from .weight import CACHED, PARTITIONED, WHOLE
+from .weight import CACHED, PARTITIONED, WHOLE, Weight
 from .zero_param import Route, ZeroParam, mask_of
 
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _FIELD_OF = {need: Wants._fields.index(need.name.lower()) for need in Need}
 
 
@@ -32,6 +35,7 @@ class _Batch(NamedTuple):
     bucket: Bucket
     mask: int
     params: list[ZeroParam]
+    weights: list[Weight]
 
 
 class ParamGatherer:
@@ -42,8 +46,9 @@ class ParamGatherer:
 
     def __init__(self, params: list[Any], comm: CommContext, bucket_size: int) -> None:
         self._comm, self._rank_sync, self.holds = comm, comm.rank_sync, Holds()
-        self.params = [ZeroParam(param, index, comm.device, self.holds) for index, param in enumerate(params)]
+        self.params = [ZeroParam(param, index, comm, self.holds) for index, param in enumerate(params)]
         self.of, self.sets = {each.param: each for each in self.params}, ParamSets(self.params)
+        self._bits = [each.bit for each in self.params]
         self.persistent = [each for each in self.params if each.is_persistent]
         self.fetched = mask_of(each for each in self.params if not each.is_persistent)
         self.live = self.live_numel = 0  # gathered or on their way, but for the persistent
@@ -66,27 +71,32 @@ class ParamGatherer:
         listed = self.sets.of(mask_of(params))
         self.bring(listed, self._missing(listed), 0, Need.PROGRAM, Vote.READS)
 
-    def bring(self, params: ParamSet, needed: int, ahead: int, need: Need, votes: Vote) -> None:
-        """Returns once `params` are whole, of which `needed` are missing. Those `ahead` may set out too."""
-        if needed or ahead:
-            self._wanted = needed | ahead
-            try:
-                with plain_tensors():
-                    self._request(needed, need, votes)
-            finally:
-                self._wanted = 0
-        if params.mask & self._arriving:
-            self._await(params.mask)
+    def bring(self, params: ParamSet, needed: int, ahead: int, need: Need, votes: Vote, covered: int = 0) -> None:
+        """Returns once `params` are whole, of which `needed` are missing. Those `ahead` may set out too.
+
+        The `covered` ones may stay lazy, with their values at hand.
+        """
+        if is_in_odd_mode():
+            with plain_tensors():
+                self._receive(params.mask, needed, ahead, need, votes)
+        else:
+            self._receive(params.mask, needed, ahead, need, votes)
         for weight in params.weights:
-            if weight.state is CACHED:
-                weight.uncover()
-            elif weight.state is PARTITIONED:  # it counted as live, but something has freed it since
-                return self.bring(params, self._missing(params), 0, need, votes)
+            if weight.state is PARTITIONED:  # it counted as live, but something has freed it since
+                return self.bring(params, self._missing(params), 0, need, votes, covered)
+        if covered != params.mask:
+            for weight in self.sets.of(params.mask & ~covered).weights if covered else params.weights:
+                if weight.state is CACHED:
+                    weight.uncover()
 
     def adopt(self, each: ZeroParam, whole: torch.Tensor) -> None:
         """The weight has come in another way."""
         each.weight.install(whole)
         self._note_coming(each.bit)
+
+    def trainable(self) -> int:
+        with without_function_modes():  # which is quicker for lazy parameters
+            return sum(itertools.compress(self._bits, map(_REQUIRES_GRAD, self.of)))
 
     def await_all(self) -> None:
         self._await(self._arriving)
@@ -100,10 +110,10 @@ class ParamGatherer:
         for weight in self.sets.of(mask).weights:
             if weight.state is PARTITIONED:
                 continue
-            if is_gathered_by_user(weight.param):
-                gone &= ~self.of[weight.param].bit
-                continue
             if weight.state is WHOLE:
+                if is_gathered_by_user(weight.param):
+                    gone &= ~self.of[weight.param].bit
+                    continue
                 weight.keep_writes()
             weight.free() if is_plain else self._evict_with_care(self.of[weight.param], stream)
         self.live &= ~gone
@@ -125,7 +135,7 @@ class ParamGatherer:
         params = [each for each in map(self.of.__getitem__, persistent) if not each.weight.is_its_partition]
         mask, theirs = mask_of(each for each in params if each.numel), self._routes[Route.DEEPSPEEDS]
         with plain_tensors():
-            for bucket, _, members in self._plan(mask & ~theirs):
+            for bucket, _, members, _ in self._plan(mask & ~theirs):
                 for each in members:
                     if (weight := each.weight).state is PARTITIONED:  # ranks can differ in that
                         weight.install(new_empty(each.layout.comm_dtype, weight.home, weight.shape))
@@ -141,6 +151,16 @@ class ParamGatherer:
             if stream != self._stream and not weight.whole.is_cpu:
                 weight.unwatch().record_stream(stream)
             weight.free() if each.route is Route.OURS or weight.state is CACHED else each.param.partition()
+
+    def _receive(self, mask: int, needed: int, ahead: int, need: Need, votes: Vote) -> None:
+        if needed or ahead:
+            self._wanted = needed | ahead
+            try:
+                self._request(needed, need, votes)
+            finally:
+                self._wanted = 0
+        if mask & self._arriving:
+            self._take_in(mask)
 
     def _missing(self, params: ParamSet) -> int:
         return mask_of(each for each in params.params if each.weight.state is PARTITIONED) & ~self._arriving
@@ -196,7 +216,8 @@ class ParamGatherer:
         runs_backward = 0 < ahead < needed
         buckets = self.transport.buckets(self._listed(needed) + self._listed(ahead)[:: -1 if runs_backward else 1])
         listed = ([self.params[layout.index] for layout in bucket.layouts] for bucket in buckets)
-        return [_Batch(bucket, mask_of(params), params) for bucket, params in zip(buckets, listed, strict=True)]
+        pairs = zip(buckets, listed, strict=True)
+        return [_Batch(bucket, bucket.mask, params, [each.weight for each in params]) for bucket, params in pairs]
 
     # Gathering
 
@@ -255,9 +276,12 @@ class ParamGatherer:
 
     def _await(self, mask: int) -> None:
         with plain_tensors():
-            for arrival in [arrival for arrival in self._arrivals if arrival & mask]:
-                self._arriving &= ~arrival
-                self._arrivals.pop(arrival)()
+            self._take_in(mask)
+
+    def _take_in(self, mask: int) -> None:
+        for arrival in list(filter(mask.__and__, self._arrivals)):
+            self._arriving &= ~arrival
+            self._arrivals.pop(arrival)()
 
     def _note_coming(self, mask: int) -> None:
         self._stream = self._comm.streams.current()
@@ -274,10 +298,12 @@ class ParamGatherer:
 
 
 def _install(batch: _Batch, kept: int, finish: Finish) -> None:
-    keeps_all = kept == batch.mask
-    for each, whole in zip(batch.params, finish(), strict=True):
-        if (keeps_all or each.bit & kept) and each.weight.state is PARTITIONED:
-            each.weight.install(whole)
+    pairs: Iterable[tuple[Weight, torch.Tensor]] = zip(batch.weights, finish(), strict=True)
+    if kept != batch.mask:
+        pairs = itertools.compress(pairs, [each.bit & kept for each in batch.params])
+    for weight, whole in pairs:
+        if weight.state is PARTITIONED:
+            weight.cache(whole)
 
 
 def _await_deepspeeds(params: list[ZeroParam], handle: Any) -> None:

@@ -1,8 +1,8 @@
 """`F.linear` under ZeRO-3.
 
 torch's own saves a view of the weight for backward, which would keep a released weight alive. DeepSpeed therefore
-replaces it, process-wide, with a Python autograd function that takes three times as long. We run torch's own, and put
-a reference to the parameter in the place of that view. DeepSpeed's remains for the cases where we cannot.
+replaces it, process-wide, with a Python autograd function that takes three times as long. We run torch's own, and see
+to that view; saved_views.py says how. DeepSpeed's remains for the cases where we cannot.
 """
 
 import inspect
@@ -13,7 +13,14 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3, zero3_linear_wrap
 
-from .._torch import builtin_linear, inside_autograd, inside_func_transform, saved_second_matrix, saved_tensors_hooks
+from .._torch import (
+    builtin_linear,
+    has_function_mode,
+    inside_autograd,
+    inside_func_transform,
+    saved_second_matrix,
+    saved_tensors_hooks,
+)
 from ..lazy import LazyTensor
 from ..patching import Patches
 from .params import ZERO_PARAM
@@ -25,7 +32,7 @@ _FIRST_BLOCK = "deepspeed_ext: first block"
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if torch.jit.is_scripting() or torch.compiler.is_compiling():
+    if torch.jit.is_scripting() or torch.compiler.is_dynamo_compiling():
         return builtin_linear(input, weight, bias)
     return _eager_linear(input, weight, bias)
 
@@ -51,12 +58,18 @@ def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
         return _announced((builtin_linear if is_builtin else zero3_linear_wrap)(input, weight, bias), call)
     if is_lazy:
         return builtin_linear(input, weight, bias)
-    if call is None or not _is_plain_product(input, zero):
+    if call is None or not zero.weight.is_lazy or not _is_plain_product(input, zero):
         return _announced(zero3_linear_wrap(input, weight, bias), call)
-    output = builtin_linear(input, weight, bias)
-    if not input.requires_grad:
+    saved = call.saved
+    saved.mask |= zero.bit
+    if not input.requires_grad:  # so nothing of the weight is saved
+        return _announced(builtin_linear(input, weight, bias), call)
+    if bias is None and not has_function_mode():
+        output = input.matmul(view := weight.t())  # as torch's does, but that takes a walk to its view
+    elif (view := saved_second_matrix(output := builtin_linear(input, weight, bias))) is None:
         return _announced(output, call)
-    saved_second_matrix(output).register_hooks(lambda view: (zero, call), _unpack)
+    saved.views.append(view)
+    saved.weights.append(zero.weight)
     return output
 
 
@@ -66,7 +79,7 @@ def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
         return False
     device = zero.device_type
     is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.weight.dtype
-    return not is_cast and input.is_contiguous() and input.numel() > 0 and not inside_func_transform()
+    return not is_cast and input.is_contiguous() and not inside_func_transform()
 
 
 def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
@@ -78,15 +91,8 @@ def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:
 def _announced(output: torch.Tensor, call: Call | None) -> torch.Tensor:
     """Backward can enter a block by a side door, such as an auxiliary loss that a layer has kept."""
     if call is not None and (node := output.grad_fn) is not None and not inside_autograd():
-        node.register_prehook(lambda grads: call.announce())
+        node.register_prehook(call.announce)
     return output
-
-
-def _unpack(saved: tuple[ZeroParam, Call]) -> torch.Tensor:
-    zero, call = saved
-    if not zero.bit & zero.holds.mask and inside_autograd():
-        call.announce()
-    return zero.param.data.t()
 
 
 def use_torchs_own(patches: Patches) -> None:

@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import register_external_parame
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 from torch import nn
 
-from .._torch import inside_autograd, inside_func_transform, node_number
+from .._torch import base_of, inside_autograd, inside_func_transform, next_node_number, node_number
 from ..gradients.outputs import leaves_of
 from ..lazy import threads
 from .blocks import Block, find_blocks
@@ -109,6 +109,20 @@ def _watch_output(output: Any, call: Call, fetcher: Fetcher) -> Any:
     """Sees to it that the fetcher hears of the call's backward in time."""
     if inside_func_transform():
         return fetcher.pin(call.mask) if torch.is_grad_enabled() else None
+    if type(output) is torch.Tensor and _is_last_result(output, call):
+        output.grad_fn.register_prehook(call.announce)  # type: ignore[union-attr]
+        return None
+    return _watch_all(output, call, fetcher)
+
+
+def _is_last_result(tensor: torch.Tensor, call: Call) -> bool:
+    """Backward then comes to its node before any other of the call's, whatever is done to the tensor in place."""
+    if (node := tensor.grad_fn) is None or base_of(tensor) is not None or tensor.__dict__:
+        return False
+    return call.first_node <= node_number(node) == next_node_number() - 1
+
+
+def _watch_all(output: Any, call: Call, fetcher: Fetcher) -> Any:
     announce, first_node = call.announce, call.first_node
 
     def watch(tensor: torch.Tensor) -> torch.Tensor:
@@ -127,7 +141,7 @@ def _watch_output(output: Any, call: Call, fetcher: Fetcher) -> Any:
         visible, leaves = {id(leaf) for leaf in leaves_of(output)}, list(leaves_of(output, objects_deep=3))
         for leaf in leaves:
             if id(leaf) not in visible and (node := getattr(leaf, "grad_fn", None)) and node_number(node) >= first_node:
-                leaf.register_hook(lambda grad: announce())
+                leaf.register_hook(announce)
         if _may_hide_backward(leaves, fetcher.gatherer.sets.of(call.mask).params):
             fetcher.pin(call.mask)
     elif type(output) is torch.Tensor:

@@ -1,9 +1,8 @@
 """Sets of a model's parameters. They are bit sets, so that a pass keeps its books once for each block."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..reduction.reducer import set_bits
+from ..reduction.bit_sets import BySet, set_bits
 from .weight import Weight
 from .zero_param import ZeroParam
 
@@ -12,6 +11,7 @@ class ParamSet(NamedTuple):
     mask: int
     params: list[ZeroParam]
     weights: list[Weight]
+    tensors: list[Any]
     numel: int
 
 
@@ -19,9 +19,9 @@ class ParamSets:
     """Owns what is known of the sets that have come up lately."""
 
     def __init__(self, params: list[ZeroParam]) -> None:
-        @functools.lru_cache(maxsize=4 * len(params) + 64)
         def of(mask: int) -> ParamSet:
             members = [params[index] for index in set_bits(mask)]
-            return ParamSet(mask, members, [each.weight for each in members], sum(each.numel for each in members))
+            weights, tensors = [each.weight for each in members], [each.param for each in members]
+            return ParamSet(mask, members, weights, tensors, sum(each.numel for each in members))
 
-        self.of = of
+        self.of = BySet(of, 4 * len(params) + 64).__getitem__

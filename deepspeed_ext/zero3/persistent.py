@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._torch import DATA, version_of
+from .._torch import DATA, version_of, without_function_modes
 from ..patching import Patches
 from .gatherer import ParamGatherer
 from .params import is_gathered_by_user
@@ -74,7 +74,9 @@ class PersistentWeights:
 
     def _drop_stale(self, among: list[ZeroParam]) -> None:
         versions = self._versions
-        for each in [each for each in among if each in versions and versions[each] != version_of(each.param.ds_tensor)]:
+        with without_function_modes():  # which is quicker for a subclass
+            stale = [each for each in among if each in versions and versions[each] != version_of(each.param.ds_tensor)]
+        for each in stale:
             if not is_gathered_by_user(each.param):
                 each.weight.free()
                 self.mark_alike([each])

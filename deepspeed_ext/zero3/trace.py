@@ -45,15 +45,27 @@ class Trace:
         elif len(seen) == len(self._keys):
             self._earlier = set(self._places)
         self._cursor = self._prefetched_to = 0
-        if len(self._soon) > 4 * len(self._uses):
-            self._soon.clear()
+        for answers in (self._soon, self._ahead):
+            if len(answers) > 4 * len(self._uses):
+                answers.clear()
 
     def is_detour(self, key: Hashable) -> bool:
         return bool(self._keys) and key not in self._places
 
+    def follow(self, key: Hashable, mask: int) -> bool:
+        """Moves on, if this is the use that the forecast has next."""
+        cursor = self._cursor
+        if cursor == len(self._uses) or (use := self._uses[cursor]).key != key or use.params.mask != mask:
+            return False
+        self._seen.append(use)
+        self._cursor = cursor + 1
+        if self._prefetched_to == cursor:
+            self._prefetched_to += 1
+        return True
+
     def visit(self, use: Use) -> bool:
-        """Returns whether the pass has jumped to another place in the forecast."""
-        if len(self._seen) == _LONGEST:
+        """For any other use. Returns whether the pass has jumped to another place in the forecast."""
+        if len(self._seen) >= _LONGEST:
             self.restart()
         self._seen.append(use)
         if (places := self._places.get(use.key)) is None:
@@ -65,18 +77,24 @@ class Trace:
 
     def to_prefetch(self, limits: Limits, room: int, live: int, sets: ParamSets) -> int:
         """Tops the look-ahead up once a batch of it is free, so that gathers are few and large."""
+        key = self._cursor, self._prefetched_to, room, live
+        if (known := self._ahead.get(key)) is None:
+            known = self._ahead[key] = self._look_ahead(limits, room, live, sets)
+        chosen, self._prefetched_to = known
+        return chosen
+
+    def _look_ahead(self, limits: Limits, room: int, live: int, sets: ParamSets) -> tuple[int, int]:
         before, cursor, end = self._numel_before, self._cursor, self._prefetched_to
         numel = min(limits.prefetch * self._params_before[cursor], limits.look_ahead)
         ahead, batch, chosen = before[end] - before[cursor], min(numel / 2, limits.batch), 0
         if ahead > numel - batch or (room < batch and ahead > batch):
-            return chosen
+            return chosen, end
         while end < len(self._uses) and before[end] - before[cursor] < numel:
             missing = self._uses[end].params.mask & ~(live | chosen)
             if (room := room - sets.of(missing).numel) < 0:
                 break
             end, chosen = end + 1, chosen | missing
-        self._prefetched_to = end
-        return chosen
+        return chosen, end
 
     def upcoming(self) -> Iterator[ZeroParam]:
         """The parameters of the next few uses that the prefetching has not got to."""
@@ -108,6 +126,7 @@ class Trace:
         for position, use in enumerate(uses):
             self._places.setdefault(use.key, []).append(position)
         self._soon: dict[tuple[int, int, int], int] = {}
+        self._ahead: dict[tuple[int, ...], tuple[int, int]] = {}
         self._tree = tree = [0] * len(uses) + [use.params.mask for use in uses]  # a segment tree of unions
         for node in range(len(uses) - 1, 0, -1):
             tree[node] = tree[2 * node] | tree[2 * node + 1]

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from .._torch import inside_func_transform, outside_func_transforms, profiled
+from .._torch import empty_each, inside_func_transform, outside_func_transforms, profiled
 from ..comm.context import CommContext
 from ..comm.shard_server import ServedShards
 from ..ops.kernels import NATIVE_DTYPES
@@ -21,11 +22,16 @@ Finish = Callable[..., list[torch.Tensor]]
 
 
 _AS_IT_IS = contextlib.nullcontext()
+_PARTITION = operator.attrgetter("ds_tensor")
+
+
+def is_in_odd_mode() -> bool:
+    return torch.is_inference_mode_enabled() or inside_func_transform()
 
 
 def plain_tensors() -> contextlib.AbstractContextManager[object]:
     """Whatever mode the program is in, because training may use what an evaluation has gathered."""
-    return _outside_modes() if torch.is_inference_mode_enabled() or inside_func_transform() else _AS_IT_IS
+    return _outside_modes() if is_in_odd_mode() else _AS_IT_IS
 
 
 @contextlib.contextmanager
@@ -52,10 +58,12 @@ class Transport:
 
     def start(self, bucket: Bucket) -> Finish:
         """On an accelerator a side stream copies a batch out, and its flat tensor is gone before the next one."""
-        streams, device = self._comm.streams, self._comm.device
-        if not streams.exist or len(bucket.layouts) == 1:
+        streams = self._comm.streams
+        if not streams.exist:
+            return self._send(bucket, self._new_flat(bucket))
+        if len(bucket.layouts) == 1:
             return self.start_flat(bucket)
-        wholes = [torch.empty(each.shape, dtype=each.comm_dtype, device=device) for each in bucket.layouts]
+        wholes = empty_each(bucket.forms, bucket.layouts[0].comm_dtype, self._comm.device)
         ready = streams.run_beside(streams.next_gather(), lambda: self._send(bucket, self._new_flat(bucket))(wholes))
 
         def finish() -> list[torch.Tensor]:
@@ -94,13 +102,13 @@ class Transport:
                 self._reads.drop()
 
     def _new_flat(self, bucket: Bucket) -> torch.Tensor:
-        return torch.empty(bucket.numel, dtype=bucket.layouts[0].comm_dtype, device=self._comm.device)
+        return empty_each((((bucket.numel,),), ((1,),)), bucket.layouts[0].comm_dtype, self._comm.device)[0]
 
     @profiled("gather")
     def _send(self, bucket: Bucket, flat: torch.Tensor) -> Finish:
         params: list[Any] = bucket.params
         if flat.dtype in NATIVE_DTYPES and (self._reads is None or not any(map(disk.is_on_disk, params))):
-            return start_gather(bucket, [param.ds_tensor for param in params], flat, self._comm.kernels)
+            return start_gather(bucket, list(map(_PARTITION, params)), flat, self._comm.kernels, 1.0, None, True)
         unread = collections.deque(filter(disk.is_on_disk, params))
         for param, own in zip(params, bucket.own_parts(flat), strict=True):
             if self._reads is not None and disk.is_on_disk(param):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .saved_views import SavedViews
+
 
 @dataclass(eq=False)
 class Unit:
@@ -26,10 +28,11 @@ class Call:
     first_node: int  # autograd's count when it began
     handling: BaseException | None  # the exception, if the call began inside an `except` block
     begin_backward: Callable[["Call"], None]
+    saved: SavedViews
     mask: int = 0
     end: int = 0
 
-    def announce(self) -> None:
+    def announce(self, grads: object = None) -> None:
         """Backward has come to something that this call has made."""
         self.begin_backward(self)
 

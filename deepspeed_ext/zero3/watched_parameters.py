@@ -5,7 +5,7 @@ from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._torch import PARAMETER_TABLE
 from ..lazy import threads
@@ -23,10 +23,10 @@ class _WatchedParameters(ZeROOrderedDict):
 
     def __getitem__(self, key: str) -> Any:
         param: Any = dict.__getitem__(self, key)
-        if param is None or is_compiling() or (each := self.fetched.get(id(param))) is None:
+        if param is None or is_dynamo_compiling() or (each := self.fetched.get(id(param))) is None:
             return param
         is_there = each.bit & (holds := each.holds).mask and each.weight.state is WHOLE
-        if not is_there and holds.calls and threads.has_claim():
+        if not is_there and holds.calls and not is_compiling() and threads.has_claim():
             self.fetcher.reach_for(each)
         return param
 

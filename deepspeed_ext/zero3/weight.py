@@ -21,6 +21,7 @@ from .. import _torch
 from ..comm.group import CommGroup
 from ..errors import UnsupportedError
 from ..lazy import LazyTensor, Placeholder, Source, end_loans
+from ..ops.rebind import rebind
 from ..patching import Patches
 from ..reduction.layout import ShardLayout
 from . import disk
@@ -83,13 +84,18 @@ _torch.allow_foreach(LazyParameter)
 class Weight:
     """Owns the parameter's state, and with it its class, its data and DeepSpeed's `ds_status`."""
 
+    __slots__ = """state whole param is_lazy is_its_partition _is_watched _is_converted rebind hollow shape layout home
+        dtype device empty access _no_swapping __weakref__""".split()
+
     def __init__(self, param: Any, make_access: Callable[["Weight"], Access]) -> None:
         self.param, self.shape = param, torch.Size(param.ds_shape)
         self.state = PARTITIONED if param.ds_status is NOT_AVAILABLE else WHOLE
         self.is_lazy = self.is_its_partition = False
         self.whole: Any = None if self.state is PARTITIONED else param.data
-        self._is_watched = False  # `whole` is our own copy. See Note [Writes to whole weights].
-        self._keys, self._no_swapping = _torch.key_set_of(param), weakref.ref(param)  # which would move the keys
+        # `whole` is our own copy. None until it is first shown. See Note [Writes to whole weights].
+        self._is_watched: bool | None = False
+        self._no_swapping = weakref.ref(param)  # `swap_tensors` refuses it then, rather than take its state away
+        self.rebind: Callable[..., None] = rebind  # an engine's kernels have a quicker one
         self.layout = ShardLayout(param, self.shape, CommGroup.of(param.ds_process_group), param.dtype)
         self.home = _torch.new_empty(param.dtype, param.device).device  # where the ranks gather it
         self._take_form(param.dtype, self.home)
@@ -110,11 +116,19 @@ class Weight:
 
     def install(self, whole: torch.Tensor, is_copy: bool = True) -> None:
         """From partitioned to whole. Unless it `is_copy`, `whole` lies in the partition."""
+        self.cache(whole, is_copy)
+        if self.state is CACHED:
+            self.uncover()
+
+    def cache(self, whole: torch.Tensor, is_copy: bool = True) -> None:
+        """From partitioned to cached, or to whole if it is not lazy."""
         assert self.state is PARTITIONED
         if self._is_converted:
             whole, is_copy = whole.to(self.device, self.dtype), True
-        self.is_its_partition, self._is_watched = not is_copy, is_copy and _torch.watch_writes(whole)
-        self._show_whole(whole)
+        self.state, self.whole = CACHED, whole
+        self.is_its_partition, self._is_watched = not is_copy, None if is_copy else False
+        if not self.is_lazy:
+            self.uncover()
 
     def unwatch(self) -> torch.Tensor:
         """Returns `whole`. An allocator does not know its own memory while that is copy-on-write."""
@@ -124,7 +138,14 @@ class Weight:
     def uncover(self) -> None:
         """From cached to whole."""
         assert self.state is CACHED
-        self._show_whole(self.whole)
+        param = self.param
+        if self._is_watched is None:
+            self._is_watched = _torch.watch_writes(self.whole)
+        if self.is_lazy:
+            self.rebind([param], [self.whole], nn.Parameter, False, False)
+        else:
+            param.data = self.whole
+        param.ds_status, self.state = AVAILABLE, WHOLE
 
     def cover(self) -> None:
         """From whole to cached, if it is lazy."""
@@ -140,35 +161,27 @@ class Weight:
         if state is WHOLE:
             self._show_partitioned()
 
-    def _show_whole(self, whole: torch.Tensor) -> None:
-        param = self.param
-        if self.is_lazy:
-            self._keys.value &= _torch.NO_PYTHON_KEYS
-            param.__class__ = nn.Parameter
-        param.data = self.whole = whole
-        param.ds_status, self.state = AVAILABLE, WHOLE
-
     def _show_partitioned(self) -> None:
         param = self.param
         param.ds_status = NOT_AVAILABLE
-        if not self.is_lazy:
+        if self.is_lazy:
+            self.rebind([param], [self.hollow], LazyParameter, True, False)
+        else:
             param.data = self.empty
-            return
-        param.data = self.placeholder.data
-        param.__class__ = LazyParameter
-        self._keys.value |= _torch.PYTHON_KEYS
 
     # Writes
 
     def is_unwritten(self) -> bool:
-        return self._is_watched and _torch.is_unwritten(self.param) and self.param.is_set_to(self.whole)
+        return bool(self._is_watched) and _torch.is_unwritten(self.param) and self.param.is_set_to(self.whole)
 
     def keep_writes(self) -> None:
         """For a whole weight. See Note [Writes to whole weights]."""
         param = self.param
+        if self._is_watched and _torch.is_unwritten(param) and param.is_set_to(self.whole):
+            return
         if self.is_its_partition and param.is_set_to(self.whole) and _torch.shares_storage(param, param.ds_tensor):
             return
-        if self.is_unwritten() or param.ds_status is not AVAILABLE or not self._can_be_lazy():
+        if param.ds_status is not AVAILABLE or not self._can_be_lazy():
             return
         if is_gathered_by_user(param):  # the block's end decides what becomes of a write
             return
@@ -220,6 +233,8 @@ class Weight:
         vars(param).pop("item", None)  # DeepSpeed's leaves the weight whole on this rank
         self.access.prepare()
         self.is_lazy = True
+        if self.hollow is None:
+            self.hollow = Placeholder.of(self.shape, self.dtype, self.device).data
         if self.state is PARTITIONED:
             self._show_partitioned()
 
@@ -273,11 +288,7 @@ class Weight:
         self.dtype, self.device = dtype, device
         self.empty = _torch.new_empty(dtype, device, [0] if self.shape.numel() else self.shape)
         self._is_converted = (dtype != self.stored_dtype and not self.is_quantized) or device != self.home
-        vars(self).pop("placeholder", None)
-
-    @functools.cached_property
-    def placeholder(self) -> Placeholder:
-        return Placeholder.of(self.shape, self.dtype, self.device)
+        self.hollow: Any = Placeholder.of(self.shape, dtype, device).data if self.is_lazy else None
 
 
 def weights_in(params: Iterable[Any]) -> list[Weight]:

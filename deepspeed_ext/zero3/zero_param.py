@@ -9,6 +9,7 @@ import torch
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 
 from .._torch import new_empty
+from ..comm.context import CommContext
 from ..ops.kernels import NATIVE_DTYPES
 from . import disk
 from .lazy_weight import weight_of
@@ -27,9 +28,11 @@ class Route(enum.Enum):
 class ZeroParam:
     """It has no state of its own."""
 
-    def __init__(self, param: Any, index: int, device: torch.device, holds: Holds) -> None:
+    def __init__(self, param: Any, index: int, comm: CommContext, holds: Holds) -> None:
+        device = comm.device
         self.param, self.index, self.bit, self.numel = param, index, 1 << index, int(param.ds_numel)
         self.weight = weight = weight_of(param)
+        weight.rebind = comm.kernels.rebind
         weight.follow()
         weight.move_home(new_empty(param.dtype, device).device)
         self.is_persistent = bool(param.ds_persist or not self.numel)

@@ -1,5 +1,6 @@
 """Models and backward passes that plain PyTorch accepts."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -9,6 +10,7 @@ import torch
 from harness import DEVICE, STAGES, Block, Net, Setup, assert_close, batch, is_whole, rank, sgd, train
 from small_model import LOSSES, Small, penalty, plain
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed_ext import DeepSpeedExtError
@@ -262,6 +264,63 @@ def test_stage_3_modules_whose_results_leave_unseen(way):
         engine.backward(loss)
         twin.backward(number)
     twin.assert_grads(engine.grads.items())
+
+
+class Products(nn.Module):
+    """Linear layers of each kind, on inputs of each form."""
+
+    def __init__(self):
+        super().__init__()
+        self.biased, self.plain = nn.Linear(6, 9), nn.Linear(9, 6, bias=False)
+        self.frozen = nn.Linear(6, 6, bias=False).requires_grad_(False)
+        self.storages = []
+
+    def forward(self, x):
+        self.feature = self.plain(self.biased(x).tanh())
+        x = self.frozen(self.feature.clone().view(-1, 1, 6).transpose(0, 1)).view_as(x)  # with an odd stride
+        self.storages += [StorageWeakRef(each.weight.untyped_storage()) for each in (self.biased, self.plain)]
+        return (x + self.frozen(self.feature)).relu_()
+
+
+class Distilled(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.shape, self.first, self.layers = shape, nn.Linear(6, 6), nn.Sequential(Products(), Products(), Products())
+
+    def forward(self, data):
+        output = self.layers(self.first(data.randn(*self.shape)))
+        features = [vars(layer).pop("feature") for layer in self.layers]
+        return (features[1] if data.number % 4 == 3 else output).square().mean()  # which enters a block by a side door
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels", "has_mode"),
+    [((4, 6), "native", False), ((2, 3, 6), "native", False), ((2, 3, 6), "torch", False), ((2, 3, 6), "native", True)],
+)
+def test_stage_3_releases_the_weights_that_linear_layers_save(shape, kernels, has_mode):
+    setup, make_model = Setup(3), functools.partial(Distilled, shape)
+    zero = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    engine, twin = setup.engine(make_model, zero=zero, ext={"kernels": kernels}), setup.twin(make_model)
+    for number in range(5):
+        with torch.device("cpu") if has_mode else contextlib.nullcontext():
+            loss = engine(batch(number))
+        for _ in range(2):
+            assert all(storage.expired() for layer in engine.module.layers for storage in layer.storages)
+            engine.backward(loss, retain_graph=True)
+            twin.backward(number)
+        twin.assert_grads(engine.grads.items())
+        engine.step()
+        twin.step()
+    twin.assert_weights(engine)
+
+
+def test_stage_3_refuses_a_backward_through_a_weight_that_has_been_written_since():
+    engine = Setup(3).engine(functools.partial(Distilled, (4, 6)))
+    loss = engine(batch(0))
+    with torch.no_grad():
+        engine.module.layers[2].plain.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        engine.backward(loss)
 
 
 def test_stage_3_gathers_between_a_submodules_forward_and_backward():
