@@ -47,6 +47,7 @@ class Vote(enum.IntFlag):
     HAS_OPTIMIZER_HOOKS = enum.auto()
     HAS_MODEL_CHANGES = enum.auto()
     NEEDS_NORM = enum.auto()  # none has been measured, or the gradients may have changed since
+    NO_EARLY_NORM = enum.auto()  # see Note [The early norm]
     HAS_COPY = enum.auto()  # the program still refers to values that are about to be replaced
     LACKS_COPY = enum.auto()
     HOLDS_UNREDUCED = enum.auto()

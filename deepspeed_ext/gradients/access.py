@@ -97,7 +97,7 @@ class Gradients(GradientReader):
                 continue
             for layout, part in zip(bucket.layouts, parts, strict=True):
                 store = window.reducer.reduced.own_part(layout)
-                store.add_(part.to(store.device), alpha=float(alpha) * window.storage.loss_scale())
+                store.add_(part.to(store.device), alpha=float(alpha) * window.scale())
         with window.borrow_grads():
             window.reducer.reduced.used = used
             window.note_edit(list(own.layouts.values()))

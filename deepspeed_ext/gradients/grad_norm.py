@@ -32,6 +32,18 @@ class GradNormResult(NamedTuple):
     is_finite: bool  # on all ranks
 
 
+class Measurement(NamedTuple):
+    """A norm that may still be on its way."""
+
+    layouts: list[ShardLayout]
+    table: torch.Tensor
+    squares: torch.Tensor  # NaN counts with any share
+
+    def result(self) -> GradNormResult:
+        norm = math.sqrt(self.squares.item())
+        return GradNormResult(self.layouts, self.table, norm, norm <= _LARGEST_FLOAT)
+
+
 class NormMeter:
     """Owns each layout's share in the norm, which counts every element of the model once."""
 
@@ -39,9 +51,26 @@ class NormMeter:
         self._window, self._model_parts = window, model_parts
         self._layouts: list[ShardLayout] | None = None
 
-    @profiled("norm")
     def measure(self, detailed: bool) -> GradNormResult:
         """Now rather than while unflattening, because `.grad` and `safe_set_*` can change the stores unseen."""
+        return self.start(detailed).result()
+
+    @profiled("norm")
+    def start(self, detailed: bool) -> Measurement:
+        """On all ranks. It does not wait for the device."""
+        self._window.reducer.apply_factor()
+        layouts, table = self.own_table(detailed)
+        squares = self._window.comm.group.total((table[:, SQUARES] * self._shares).sum().reshape(1))
+        return Measurement(layouts, table, squares if self._model_parts is None else self._model_parts.total(squares))
+
+    @profiled("norm")
+    def measure_replica(self, detailed: bool) -> GradNormResult:
+        """Without the other ranks, where each has all gradients."""
+        layouts, table = self.own_table(detailed)
+        norm = table[:, SQUARES].sum().sqrt().float()  # devices may differ in the last bits of a double
+        return Measurement(layouts, table, norm.double().square()).result()
+
+    def own_table(self, detailed: bool) -> tuple[list[ShardLayout], torch.Tensor]:
         comm, reduced = self._window.comm, self._window.reducer.reduced
         if (layouts := reduced.filled_of(self._window.layouts)) != self._layouts:
             shares = [each.counts_in_norm / (each.group.size if each.replicated else 1) for each in layouts]
@@ -49,13 +78,9 @@ class NormMeter:
                 layouts,
                 torch.tensor(shares, dtype=torch.float64, device="cpu").to(comm.device),
             )
-        if reduced.factor != 1:
-            reduced.hand_out()
         if detailed or (table := reduced.known_squares(layouts)) is None:
-            table = measure(list(map(reduced.unclipped().__getitem__, layouts)), comm, detailed)
-        squares = comm.group.total((table[:, SQUARES] * self._shares).sum().reshape(1))  # NaN counts with any share
-        norm = math.sqrt((squares if self._model_parts is None else self._model_parts.total(squares)).item())
-        return GradNormResult(layouts, table, norm, norm <= _LARGEST_FLOAT)
+            table = measure(list(map(reduced.for_reading().__getitem__, layouts)), comm, detailed)
+        return layouts, table
 
 
 def trace_nonfinite(window: Window, result: GradNormResult, rank_syncs: list[RankSync]) -> list[NonFinite]:

@@ -99,7 +99,7 @@ class GradValues(GradientReader):
         known = self._norms.setdefault(order, {})
         if missing := [each for each in layouts if each not in known]:
             request = self._ask("norms", missing if known else self._window.layouts)
-            rows, scale = self._grad_values.measure(request, order != 2), self.loss_scale()
+            rows, scale = self._grad_values.measure(request, order != 2), self._window.scale()
             for name, layout in request.layouts.items():
                 stats = None if order == 2 else grad_stats(rows[name], layout.numel, scale)
                 known[layout] = math.sqrt(rows[name][0]) / scale if stats is None else stats.max_abs
@@ -122,6 +122,7 @@ class GradValues(GradientReader):
         votes |= Vote.HOLDS_UNREDUCED if self._window.contents is Contents.UNREDUCED else Vote.NONE
         votes = rank_sync.require_all(Op(Kind.EDIT, what, names), votes)
         self.edits += 1
+        self._reducer.apply_factor()
         for operand in operands:
             prints = rank_sync.collect(self._grads._fingerprint(operand))
             self._grads._check_same(prints, layouts, f"{what} on the .grad of {names}")
@@ -170,7 +171,8 @@ class GradValues(GradientReader):
     def keep(self, layout: ShardLayout, whole: torch.Tensor) -> None:
         """Without the other ranks."""
         self.remember_overflow([layout])
-        self._reducer.overwrite({layout: whole}, self.loss_scale())
+        self._reducer.overwrite({layout: whole}, self._window.scale())
+        self._reducer.reduced.is_exposed = True
         self.forget([layout])
 
     def replace(self, layout: ShardLayout, whole: torch.Tensor) -> None:

@@ -106,6 +106,9 @@ class LazyGradView(ParamGradView):
         super().note_edit(layouts)
         self.values.forget(layouts)
 
+    def note_clipping(self) -> None:
+        self.values.forget()
+
     def note_stray_gradient(self, layout: ShardLayout) -> None:
         if layout in self._assigned:  # autograd has added to all that the store has, so the ranks' mean replaces that
             self.values.keep(layout, torch.zeros_like(grad := self._shown[layout]))

@@ -71,6 +71,11 @@ class ParamGradView:
     def note_edit(self, layouts: Iterable[ShardLayout]) -> None:
         self._withheld.difference_update(layouts)
 
+    def note_clipping(self) -> None:
+        """Where the program holds the stores themselves, it must see that at once."""
+        if self._in_grad is InGrad.ALL:
+            self._reduced.apply_factor()
+
     def warn_if_zeroed(self) -> None:
         """Another backward pass begins, so whatever has cleared `.grad` did it in the middle of the window."""
         if self._warned_of is not None:

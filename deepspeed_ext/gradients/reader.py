@@ -31,7 +31,7 @@ class Shard(NamedTuple):
 
 
 class GradientReader:
-    """Gradients in fp32 and the parameter's true shape, neither loss-scaled nor clipped.
+    """Gradients in fp32 and the parameter's true shape, with no loss scale, and before the config's clipping.
 
     Any rank may read reduced gradients alone. For unreduced ones, every rank must make the same call.
     """
@@ -74,7 +74,7 @@ class GradientReader:
     def norms(self, select: Select = None) -> dict[str, float | None]:
         """Each gradient's L2 norm, by name."""
         request = self._request("norms", lambda: self._select(select))
-        rows, scale = self._grad_values.measure(request, detailed=False), self._window.storage.loss_scale()
+        rows, scale = self._grad_values.measure(request, detailed=False), self._window.scale()
         return {
             name: math.sqrt(rows[name][0]) / scale if name in rows else 0.0 if self._has_gradient(param) else None
             for name, param in request.params.items()
@@ -83,7 +83,7 @@ class GradientReader:
     def global_norm(self, select: Select = None) -> float:
         """The L2 norm of all the selected gradients together."""
         rows = self._grad_values.measure(self._request("global_norm", lambda: self._select(select)), detailed=False)
-        return math.sqrt(sum(row[0] for row in rows.values())) / self._window.storage.loss_scale()
+        return math.sqrt(sum(row[0] for row in rows.values())) / self._window.scale()
 
     @torch.no_grad()
     def dot(self, other: "GradientReader", select: Select = None) -> float:
@@ -109,16 +109,16 @@ class GradientReader:
                 parts = reshard(second._grad_values.parts(sources, theirs.unsynced), sources, bucket)
             else:  # each rank has a whole gradient of its own, and so a result of its own
                 wholes = second._grad_values.gather(sources, theirs.unsynced, lambda ranks: None)
-                parts = [wholes[source].view(-1) * second._window.storage.loss_scale() for source in sources]
+                parts = [wholes[source].view(-1) * second._window.scale() for source in sources]
             products += map(torch.dot, first._grad_values.parts(bucket.layouts, ours.unsynced), parts)
             layouts += bucket.layouts
         total = combine(layouts, torch.stack(products).double()[:, None]).sum().item()
-        return total / self._window.storage.loss_scale() / other._window.storage.loss_scale()
+        return total / self._window.scale() / other._window.scale()
 
     def stats(self, select: Select = None) -> dict[str, GradStats | None]:
         """Each gradient's norm, largest magnitude, mean, share of zeros and count of non-finite values, by name."""
         request = self._request("stats", lambda: self._select(select))
-        rows, scale = self._grad_values.measure(request, detailed=True), self._window.storage.loss_scale()
+        rows, scale = self._grad_values.measure(request, detailed=True), self._window.scale()
         known = {name: grad_stats(row, request.layouts[name].numel, scale) for name, row in rows.items()}
         return {
             name: known.get(name, NO_ELEMENTS if self._has_gradient(param) else None)
@@ -244,12 +244,16 @@ class GradientReader:
         if not needs_all and not any(each._holds_unreduced() for each in readers):
             result, described, detail = prepare()
             if not any(each._holds_unreduced() for each in readers):  # the program may have added to `.grad`
-                op = Op(Kind.READ, f"{call}({described})", *(each._reducer.served.number for each in readers))
+                states = ((each._reducer.served.number, each._reducer.reduced.clippings) for each in readers)
+                op = Op(Kind.READ, f"{call}({described})", *states)
                 votes = rank_sync.check(op, Vote.OPTIONAL | Vote.READS).votes
                 if Vote.READS_UNREDUCED not in votes or rank_sync.presence.is_behind_the_callers():
                     return result, [detail], Vote.ALONE in votes
         votes = Vote.NONE if needs_all else Vote.READS_UNREDUCED
-        return *agree_on_call(rank_sync, self._comm.call_timeout, call, prepare, votes), False
+        result, details = agree_on_call(rank_sync, self._comm.call_timeout, call, prepare, votes)
+        if needs_all:
+            self._reducer.apply_factor()
+        return result, details, False
 
     def _request_with(
         self, other: Any, method: str, select: Select, arguments: Callable[[], str] = str, is_write: bool = False
@@ -320,7 +324,7 @@ class GradientReader:
         if request.is_alone:
             votes |= Vote.ALONE
         else:
-            op = Op(Kind.READ, call, name_arguments(batch))
+            op = Op(Kind.READ, call, name_arguments(batch), self._reducer.reduced.clippings)
             votes |= Vote.PATIENT if votes or request.unsynced else Vote.NONE
             votes = self._comm.rank_sync.check(op, votes | Vote.OPTIONAL | Vote.READS).votes
         if Vote.ALONE | Vote.HOLDS_UNREDUCED in votes:

@@ -16,7 +16,7 @@ class Savepoint:
         local, reduced = window.reducer.local, window.reducer.reduced
         self._window = window
         self._local = {each: held.clone() for each in window.layouts if (held := local.get(each)) is not None}
-        self._reduced = {layout: store.clone() for layout, store in reduced.filled(window.layouts).items()}
+        self._reduced = {layout: store * reduced.factor for layout, store in reduced.filled(window.layouts).items()}
         self._backwards, self._synced_at = window.backwards, list(window.synced_at)
         self._edited, self._used = set(window.hooks.edited), reduced.used
         self._readings = {

@@ -45,7 +45,7 @@ class WindowValues:
 
     def unscaled(self, tensor: torch.Tensor) -> torch.Tensor:
         copy = torch.empty(tensor.shape, dtype=torch.float32, device=self._comm.device)
-        scale = 1 / self._window.storage.loss_scale()
+        scale = 1 / self._window.scale()
         self._comm.kernels.transfer([tensor.to(copy.device)], [copy], scale, False, None)
         return copy
 
@@ -85,7 +85,7 @@ class WindowValues:
         own = list(map(self._reducer.reduced.own_part, sharded.values()))
         wholes = read_alone(sharded, own, self._reducer.served, self._comm.rank_sync, self._comm.device, torch.float32)
         found = self.gather([each for each in layouts if each.replicated], False, lambda ranks: None)
-        scale = 1 / self._window.storage.loss_scale()
+        scale = 1 / self._window.scale()
         return found | {each: whole.mul_(scale) for each, whole in zip(sharded.values(), wholes, strict=True)}
 
     def batches(self, request: Request) -> Iterator[Named]:
@@ -104,7 +104,7 @@ class WindowValues:
     def gather(
         self, layouts: list[ShardLayout], unsynced: bool, reader_among: Callable[[list[int]], int | None]
     ) -> dict[ShardLayout, torch.Tensor]:
-        device, scale = self._comm.device, 1 / self._window.storage.loss_scale()
+        device, scale = self._comm.device, 1 / self._window.scale()
         kernels = self._comm.kernels
         if layouts and not unsynced and all(layout.replicated for layout in layouts):
             copies = [torch.empty(layout.shape, dtype=torch.float32, device=device) for layout in layouts]

@@ -5,6 +5,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import torch
 
@@ -33,6 +34,13 @@ class Contents(enum.Enum):
     REDUCED = enum.auto()
 
 
+class Closing(Protocol):
+    """Takes part in the exchange that ends a reducing backward pass."""
+
+    def vote(self) -> Vote: ...
+    def settle(self, votes: Vote) -> None: ...
+
+
 @contextlib.contextmanager
 def hookable(param: torch.Tensor) -> Iterator[None]:
     """Only a trainable parameter accepts a hook, but a frozen one may be unfrozen later."""
@@ -56,9 +64,11 @@ class Window:
         self.phases = Phases()
         self.contents = Contents.EMPTY
         self.backwards = 0
+        self.changes = 0  # rises whenever the reduced gradients may have changed
         self.synced_at: list[int] = []  # the number of backward passes at each reduction
         # Told of a gradient that arrives outside a backward pass of ours.
         self.on_stray_gradient: Callable[[ShardLayout], None] = self.note_stray_gradient
+        self.closing: Closing | None = None
         self.view = ParamGradView(self.reducer, storage.in_grad)
         self._autograd_hooks = Patches()
         self._from_forward = ForwardGradients(self.phases.owns_grad, self._autograd_hooks)
@@ -66,6 +76,10 @@ class Window:
     @property
     def is_open(self) -> bool:
         return self.contents is not Contents.EMPTY
+
+    def scale(self) -> float:
+        """How many times as large the stores are as the gradients that the program sees."""
+        return self.storage.loss_scale() / self.reducer.reduced.factor
 
     def add(self, layouts: list[ShardLayout]) -> None:
         self.reducer.add(layouts)
@@ -135,7 +149,10 @@ class Window:
 
     def end_backward(self) -> None:
         if self.reducer.syncing:
-            self._flush(REDUCE, Vote.HAS_GRADIENTS, Phase.FAILED)
+            closing = self.closing
+            votes = self._flush(REDUCE, Vote.HAS_GRADIENTS | (closing.vote() if closing else Vote.NONE), Phase.FAILED)
+            if closing is not None:
+                closing.settle(votes)
         else:
             self.reducer.hold_back()
             self.phases.set_pass(None)
@@ -146,7 +163,7 @@ class Window:
         """Reduce whatever any rank still holds. Returns the union of the ranks' `votes`."""
         if takes_back:
             self.take_back()
-        votes |= self.view.begin_sync(op)
+        votes |= self.view.begin_sync(op) | Vote.NO_EARLY_NORM
         self._begin_reducer(sync=True)
         union = self._flush(op, votes | Vote.HAS_GRADIENTS if self.is_open else votes, None)
         self.view.end_sync(union)
@@ -183,12 +200,13 @@ class Window:
     def overwrite(self, wholes: dict[ShardLayout, torch.Tensor]) -> None:
         for layout in wholes:
             self.view.step_aside(layout)
-        self.reducer.overwrite(wholes, self.storage.loss_scale())
+        self.reducer.overwrite(wholes, self.scale())
         self.note_edit(list(wholes))
 
     def note_edit(self, layouts: list[ShardLayout]) -> None:
         """Every change that the program makes to the stores ends here, on all ranks."""
         self.reducer.served.publish()
+        self.changes += 1
         self.hooks.edited.update(layouts)
         self.view.note_edit(layouts)
         if self.phases.owns_grad():
@@ -233,6 +251,7 @@ class Window:
 
     def _flush(self, op: Op, votes: Vote, after_failed_check: Phase | None) -> Vote:
         self.phases.set_pass(Phase.REDUCING)
+        self.changes += 1
         try:
             union = self.reducer.flush(op, votes)
             self.hooks.raise_kept_error()

@@ -56,6 +56,7 @@ class BucketQueue:
         streams = self._comm.streams
         may_overlap = streams.exist and not any_rank_observes and not self._is_in_flight(bucket)
         self._finish(keep=2 * self._comm.bucket_size if may_overlap else None)
+        self._reduced.apply_factor()
         flat, scale, pack = self._flatten(bucket)
         self._reduced.provide(bucket.layouts, self._local.release(bucket.layouts, bucket.mask))
         row = bucket.group.own_row(flat) if bucket.runs is None and not bucket.replicated else None
@@ -92,6 +93,7 @@ class BucketQueue:
     @torch.no_grad()
     def deliver_early_parts(self) -> None:
         while self._early:
+            self._reduced.apply_factor()
             bucket, scale, parts = self._early.pop()
             flat = self._buffer("flat", bucket.layouts[0].comm_dtype, bucket.numel)
             for place, part in zip(_kept_parts(bucket, flat), parts, strict=True):

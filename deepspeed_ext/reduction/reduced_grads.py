@@ -1,7 +1,12 @@
-"""The window's reduced gradients, in the buffers where the optimizer will look for them."""
+"""The window's reduced gradients, in the buffers where the optimizer will look for them.
+
+Note [The clipping factor]
+Clipping by the norm only changes `factor`, which the update applies. A rank may clip while another still reads its
+shard alone, so the stores stay as they are, and each reader counts its own factor in with the loss scale. They are
+multiplied only at a point that all ranks have come to: ahead of an edit, a further reduction or a new norm.
+"""
 
 import itertools
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,10 +38,11 @@ class ReducedGrads:
         self._comm, self._storage, self._stores = comm, storage, storage.stores
         self._filled: set[ShardLayout] = set()
         self.used = 0  # a bit set, alike on all ranks: those that some rank has given a gradient. The others are zero.
-        self.factor = 1.0  # by which the stores are yet to be multiplied
+        self.factor = 1.0  # see Note [The clipping factor]
+        self.clippings = 0  # in this window
         self.is_clipped = False  # since the last pass
         self.clipped_norm: float | None = None  # what that has left, unless someone has been handed a store since
-        self._scaling = threading.Lock()  # against `peek`
+        self.is_exposed = False  # the program has had a way to write to a store on one rank alone
         self._downloads: Any = None  # an event after the last copy to stores on the host
         # Taken on the device on the way there. None once someone else may have written to a store.
         self._squares: dict[ShardLayout, torch.Tensor] | None = {}
@@ -45,8 +51,15 @@ class ReducedGrads:
         """Before the host touches the stores, which may be offloaded."""
         self._squares = self.clipped_norm = None
         self._await_downloads()
-        if self.factor != 1:
-            self._apply_factor()
+
+    @torch.no_grad()
+    def apply_factor(self) -> None:
+        if self.factor == 1:
+            return
+        self._await_downloads()
+        if stores := [self._stores[layout] for layout in self._filled if layout in self._stores]:
+            multiply_each(stores, self.factor)
+        self.factor, self._squares = 1.0, None
 
     def is_used(self, layout: ShardLayout) -> bool:
         return bool(self.used >> layout.index & 1)
@@ -55,8 +68,8 @@ class ReducedGrads:
         bits = sum({layout.bit for layout in layouts})
         self.used = self.used | bits if is_used else self.used & ~bits
 
-    def unclipped(self) -> dict[ShardLayout, torch.Tensor]:
-        """All stores, for reading. They lack the `factor`."""
+    def for_reading(self) -> dict[ShardLayout, torch.Tensor]:
+        """All stores."""
         self._await_downloads()
         return self._stores
 
@@ -90,11 +103,7 @@ class ReducedGrads:
     def peek(self, layout: ShardLayout) -> torch.Tensor | None:
         """This rank's elements of a sharded gradient, for another thread."""
         store = self._stores.get(layout)
-        if store is None:
-            return None
-        own = store[: layout.stop - layout.start if layout in self._filled else 0]
-        with self._scaling:
-            return own if self.factor == 1 else own.cpu() * self.factor
+        return None if store is None else store[: layout.stop - layout.start if layout in self._filled else 0]
 
     def is_empty(self) -> bool:
         return not self._filled
@@ -108,6 +117,7 @@ class ReducedGrads:
 
     def put(self, layout: ShardLayout, whole: torch.Tensor | None) -> None:
         """Exchange the store of a replicated gradient."""
+        self.clipped_norm = None
         if whole is None:
             self._stores.pop(layout, None)
             self._filled.discard(layout)
@@ -146,8 +156,7 @@ class ReducedGrads:
 
         `row` is this rank's row of it, if the caller has that.
         """
-        if self.is_clipped:
-            self.hand_out()
+        self.clipped_norm = None
         stretches = [(0, bucket.numel, bucket.layouts)] if bucket.replicated else bucket.own_stretches
         rows = bucket.rows if bucket.replicated else 1
         for start, stop, layouts in stretches:
@@ -170,7 +179,7 @@ class ReducedGrads:
         self._squares = None if self._filled else {}
 
     def clear(self) -> None:
-        self.factor, self.is_clipped, self.used = 1.0, False, 0
+        self.factor, self.is_clipped, self.clippings, self.used = 1.0, False, 0, 0
         self.hand_out()
         self._filled.clear()
         self._squares = {}
@@ -179,15 +188,6 @@ class ReducedGrads:
         if self._downloads is not None and not self._downloads.query():
             self._downloads.synchronize()
         self._downloads = None
-
-    @torch.no_grad()
-    def _apply_factor(self) -> None:
-        with self._scaling:
-            if stores := [self._stores[layout] for layout in self._filled if layout in self._stores]:
-                multiply_each(stores, self.factor)
-            if self._comm.streams.exist:  # `peek` reads on another stream
-                self._comm.streams.record().synchronize()
-            self.factor = 1.0
 
     def _unflatten(self, flat: torch.Tensor, layouts: list[ShardLayout], rows: int, scale: float) -> None:
         stores, self._squares = list(map(self._stores.__getitem__, layouts)), None

@@ -144,9 +144,8 @@ class Reducer:
         if not with_local:
             return list(map(self.reduced.own_part, bucket.layouts))
         flat = torch.empty(bucket.numel, dtype=torch.float32, device=self.comm.device)
-        self.kernels.flatten(
-            self.local.or_zeros(bucket.layouts), flat, bucket.rows, 1 / bucket.layouts[0].divisor, None
-        )
+        scale = 1 / bucket.layouts[0].divisor / self.reduced.factor  # which the stores lack too
+        self.kernels.flatten(self.local.or_zeros(bucket.layouts), flat, bucket.rows, scale, None)
         bucket.group.reduce(flat, bucket.runs, flat.new_empty)()
         parts = bucket.own_parts(flat)
         for layout, part in zip(bucket.layouts, parts, strict=True):
@@ -170,6 +169,12 @@ class Reducer:
             self.reduced.add(bucket, flat, scale)
         self.reduced.set_used(wholes)
         self.reduced.hand_out()  # the next may be on another stream
+
+    def apply_factor(self) -> None:
+        """On all ranks, once they have met. See Note [The clipping factor]."""
+        if self.reduced.factor != 1:
+            self.reduced.apply_factor()
+            self.served.publish()
 
     def clear(self) -> None:
         """Forget the window. A bucket under way is seen through first, because the other ranks count on it."""

@@ -124,6 +124,9 @@ def build_training(
     communication.pace_at_communicating_modules(adapter.module, active_window, patches)
     if isinstance(stage, WrappedStage):
         adopt(stage, Links(window, updater, zero_grad, changes.add_layouts), patches)
+    elif trains and isinstance(adapter.basic_optimizer, torch.optim.Optimizer):
+        with contextlib.suppress(AttributeError):  # a class that only wraps others has no hooks
+            patches.add_hook(adapter.basic_optimizer.register_step_pre_hook(lambda *unused: updater.before_own_step()))
     if trains:
         outside_tools = OutsideTools(adapter, window, param_index, patches)
         redirect_zero_grad(adapter.basic_optimizer, _with_sharers(adapter, zero_grad), patches)

@@ -46,6 +46,7 @@ class Accumulation:
         self.origin: Origin | None = None  # of the next pass, where a framework knows better than the engine
         self._extra = ExtraPasses(window)
         self._has_lost_micro_batches = False  # which the engine's count of steps still includes
+        self._is_drop_due = False  # `zero_grad` has come in a window's last block, ahead of any backward pass
         self._steps = 0  # calls of `step` that did not update
         self._held_back = 0  # backward passes under `no_sync`
         self._coalesced = 0  # backward passes up to the end of a `coalesce_grad_reduction` block
@@ -71,7 +72,7 @@ class Accumulation:
 
     def begin_backward(self, loss: torch.Tensor | None) -> None:
         may_sync, is_mid_window = self._adapter.may_sync(), self._adapter.is_declared_mid_window()
-        origin = self.origin or self._origin_of(loss)
+        origin, self._is_drop_due = self.origin or self._origin_of(loss), False
         if self._has_lost_micro_batches and origin is Origin.OWN and Phase.STEP_HOOKS not in self._window.phases:
             raise WindowError(
                 "backward() would be all of this update: zero_grad() after a window's last pass has dropped its "
@@ -143,6 +144,7 @@ class Accumulation:
             return self.discard()
         is_complete = self.status is Status.COMPLETE
         if Phase.UPDATING in window.phases or (extra.is_accumulating() and not is_complete):
+            self._is_drop_due = Phase.UPDATING not in window.phases and not self._adapter.is_declared_mid_window()
             return
         window.phases.require("zero_grad()", phase.BACKWARD)
         if not window.is_open and not extra.has_micro_batches:  # so the other ranks need not do the same
@@ -154,6 +156,11 @@ class Accumulation:
             if extra.has_micro_batches:
                 self.losses[:], self._loss_count = self._earlier_losses
                 self.status = Status.WITHDRAWN if is_complete else Status.ACCUMULATING
+
+    def end_block(self) -> None:
+        """Of `accelerator.accumulate`. If a window's last had only `zero_grad`, the program skips the update."""
+        if self._is_drop_due:
+            self._drop_window()
 
     def take_due(self) -> int:
         """The bit set of the parameters that this update steps: those whose `.grad` would not be `None`."""
@@ -230,7 +237,7 @@ class Accumulation:
         self._window.close()
         if self.status is not Status.DISCARDED:
             self.status = Status.ACCUMULATING
-        self._held_back, self.has_overflowed = 0, False
+        self._held_back, self.has_overflowed, self._is_drop_due = 0, False, False
         self.losses.clear()
         self._loss_count = 0
         self._direct.forget()

@@ -3,13 +3,13 @@
 import contextlib
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._torch import profiled
+from .._torch import is_unwritten, profiled, watch_writes
 from ..comm.group import CommGroup
 from ..comm.ops import Kind, Op, Vote
 from ..comm.rank_sync import RankSync
@@ -27,11 +27,13 @@ from ..optim.step_hooks import Hooks, run_hooks, step_hooks_of
 from .accumulation import Accumulation, Status
 from .adapter import EngineAdapter
 from .direct_backward import DirectBackward
+from .early_norm import EarlyNorm
 from .join import Join
 from .model_changes import ModelChanges
 from .stage import Stage
 
 Block = Callable[[], contextlib.AbstractContextManager[object]]
+_LEAST_FACTOR = 1e-10  # reads divide by the factor, so a smaller one goes into the stores at once
 
 
 class Updater:
@@ -61,6 +63,8 @@ class Updater:
         self._programs_limit = math.inf  # of its last call of `clip_norm`
         self._before_clipping: GradNormResult | None = None  # valid while the stores count as clipped
         self._has_run_hooks = self._was_applied = False
+        self._has_clipped = self._clipped_last_time = False  # by the norm, in this update and in the one before
+        window.closing = self._early_norm = EarlyNorm(window, self._meter, self._expects_clipping, self._is_recorded)
         self._begun = 0  # the update that the recorder has been told of
         self._discarded_norm = 0.0  # of a window that a step hook has discarded
         accumulation.before_discard = self._record_discarded
@@ -85,29 +89,38 @@ class Updater:
 
     def clip_norm(self, limit: float) -> float:
         """Clips the window's gradients by their global norm, on all ranks. Returns the norm from before."""
-        if Vote.MISSED_UPDATES in self._before_clipping_on_all_ranks():
-            limit = min(self._window.comm.rank_sync.collect(float(limit)))
-        if not self._window.is_open:
-            return self._discarded_norm
-        result = self._meter.measure(self._is_recorded())
+        self._accumulation.check_readable("clip_grad_norm_()")
+        rank_sync, self._has_clipped = self._window.comm.rank_sync, True
+        if (result := self._early_norm.take()) is not None:
+            rank_sync.log(Op(Kind.CLIP))
+            self._forget_stale_clipping()
+        else:
+            if Vote.MISSED_UPDATES in self._before_clipping_on_all_ranks():
+                limit = min(rank_sync.collect(float(limit)))
+            if not self._window.is_open:
+                return self._discarded_norm
+            result = self._meter.measure(self._is_recorded())
         norm = result.norm / self._stage.loss_scale()
         self._before_clipping, self._programs_limit = self._before_clipping or result, limit
         self._stage.set_norm(norm)
-        self._clip(_clipping_factor(norm, limit) if result.is_finite else 1.0)
-        self._reduced.clipped_norm = result.norm * self._reduced.factor if result.is_finite else None
-        if self._stage.in_grad is InGrad.ALL:  # where the program holds the stores themselves
-            self._reduced.hand_out()
+        self._clip(factor := _clipping_factor(norm, limit) if result.is_finite else 1.0)
+        if factor < _LEAST_FACTOR:
+            self._sync(Kind.CLIP)
+            self._window.reducer.apply_factor()
+        self._reduced.clipped_norm = result.norm * factor if result.is_finite else None
+        for store in self._stores_in_grad():
+            watch_writes(store)
         return norm
 
     def note_clipped(self) -> None:
         """On all ranks, before the program clips in another way."""
+        self._accumulation.check_readable("clip_grad_norm_()")
         self._before_clipping_on_all_ranks()
         if self._window.is_open:
             self._clip(1.0)
 
     def _before_clipping_on_all_ranks(self) -> Vote:
         """Step hooks come before clipping, so those of a complete window run now."""
-        self._accumulation.check_readable("clip_grad_norm_()")
         is_complete = self._accumulation.status is Status.COMPLETE and Phase.STEP_HOOKS not in self._window.phases
         votes = Vote.HAS_STEP_HOOKS if self.step_hooks and is_complete else Vote.NONE
         votes = self._sync(Kind.CLIP, votes | Vote.MISSED_UPDATES if self._join.is_following else votes)
@@ -120,6 +133,19 @@ class Updater:
     def _clip(self, factor: float) -> None:
         self._reduced.factor *= factor
         self._reduced.is_clipped = True
+        self._reduced.clippings += 1
+        self._window.view.note_clipping()
+
+    def _expects_clipping(self) -> bool:
+        is_complete = self._accumulation.status is Status.COMPLETE
+        return is_complete and self._clipped_last_time and not self.step_hooks and not self.is_model_parallel
+
+    def _norm_left_by_clipping(self) -> float | None:
+        """None if the gradients may have changed since."""
+        return self._reduced.clipped_norm if all(map(is_unwritten, self._stores_in_grad())) else None
+
+    def _stores_in_grad(self) -> Iterable[torch.Tensor]:
+        return self._reduced.for_reading().values() if self._stage.in_grad is InGrad.ALL else ()
 
     def _forget_stale_clipping(self) -> None:
         if not self._reduced.is_clipped and Phase.STEP_HOOKS not in self._window.phases:
@@ -134,13 +160,25 @@ class Updater:
             self.update()
         self._adapter.count_update(self._was_applied, lr_kwargs)
 
+    def before_own_step(self) -> None:
+        """Where the optimizer steps the parameters itself, the program can call it past the engine."""
+        engines = self._adapter, *self._adapter.optimizer_sharers()
+        if not self._window.is_open or any(each.window and Phase.UPDATING in each.window.phases for each in engines):
+            return
+        if (limit := self._adapter.clipping_limit()) > 0 and not self.limit_is_default:
+            self.clip_norm(limit)
+        elif self._window.contents is Contents.UNREDUCED:
+            self._accumulation.check_readable("step()")
+            self._sync(Kind.REDUCE_ON_REQUEST)
+
     @profiled("update")
     def update(self) -> None:
         window, accumulation, sharded = self._window, self._accumulation, self._stage.sharded
         accumulation.require("step()", phase.UPDATE)
         self._direct.check_scaled("step()")
         hooks = step_hooks_of(sharded.tree.members.values()) if sharded else ([], [])
-        votes = self._agree_to_step(any(hooks))
+        votes, known_norm = self._agree_to_step(any(hooks))
+        self._has_clipped, self._clipped_last_time = False, self._has_clipped
         self._forget_stale_clipping()
         if window.is_open:
             self._discarded_norm = 0.0
@@ -151,7 +189,8 @@ class Updater:
         if window.is_open or not self._discarded_norm:
             self.nonfinite.clear()
         if window.is_open:
-            norm, is_measured = self._measure(Vote.NEEDS_NORM in votes), True
+            needs_norm = Vote.NEEDS_NORM in votes or not self._reduced.is_clipped
+            norm, is_measured = self._measure(None if needs_norm else known_norm), True
         elif accumulation.status is not Status.DISCARDED and not self._discarded_norm:
             cause = "zero_grad() dropped them" if accumulation.drops else "no backward has run since the last update"
             warn(f"step() found no gradients, because {cause}. The update is skipped.")
@@ -169,7 +208,7 @@ class Updater:
             self._discarded_norm, self._begun = 0.0, 0
             accumulation.end_update()
 
-    def _agree_to_step(self, has_optimizer_hooks: bool) -> Vote:
+    def _agree_to_step(self, has_optimizer_hooks: bool) -> tuple[Vote, float | None]:
         self._changes.follow_optimizer()
         if self._stage.sharded is not None:
             self._stage.sharded.catch_up()
@@ -177,15 +216,15 @@ class Updater:
         votes = Vote.HAS_STEP_HOOKS if self.step_hooks else Vote.NONE
         votes |= Vote.HAS_OPTIMIZER_HOOKS if has_optimizer_hooks else Vote.NONE
         votes |= Vote.MISSED_UPDATES if self._join.has_missed_updates else Vote.NONE
-        votes |= Vote.NEEDS_NORM if self._reduced.clipped_norm is None else Vote.NONE
+        votes |= Vote.NEEDS_NORM if (norm := self._norm_left_by_clipping()) is None else Vote.NONE
         if Vote.MISSED_UPDATES in (votes := self._sync_with_changes(Kind.STEP, votes)):
             self._join.share_options()
-        return votes
+        return votes, norm
 
-    def _measure(self, needs_norm: bool) -> float:
+    def _measure(self, norm: float | None) -> float:
         """Returns the norm of the gradients as they now are, loss-scaled. It is infinite if they cannot be applied."""
         step, is_recorded, before = self._adapter.updates() + 1, self._is_recorded(), self._before_clipping
-        if needs_norm or (norm := self._reduced.clipped_norm) is None:
+        if norm is None:
             result = self._meter.measure(is_recorded)
             if not result.is_finite:
                 self._report_nonfinite(step, result, is_recorded)
@@ -206,8 +245,6 @@ class Updater:
         if hooks is not None:
             self._clip(factor)
             factor = 1.0
-            if self._stage.in_grad is InGrad.ALL:
-                reduced.hand_out()
             with self._in_hooks():
                 run_hooks(hooks[0])
             self._sync_with_changes(Kind.UPDATE)
@@ -217,7 +254,7 @@ class Updater:
         if self._stage.sharded is None:  # the optimizer takes the stores themselves from `.grad`
             window.view.retire()
         with window.phases.block(Phase.UPDATING):
-            self._stage.step(Gradients(window.layouts, reduced.unclipped(), used, reduced.factor * factor / scale))
+            self._stage.step(Gradients(window.layouts, reduced.for_reading(), used, reduced.factor * factor / scale))
         self._was_applied = True
         try:
             if hooks is not None:

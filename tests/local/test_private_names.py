@@ -29,7 +29,7 @@ OF_OTHERS = {"integrations/safetensors.py": {"_remove_duplicate_names"}}
 OF_OTHERS["runtime/from_pretrained.py"] = {"_weight_conversions", "_is_hf_initialized"}
 KNOW_DEEPSPEEDS_INSIDES = ("compat/", "zero3/", "checkpoint/", "training/", "runtime/")
 MAY_IMPORT_DEEPSPEED = (*KNOW_DEEPSPEEDS_INSIDES, "config/", "verify/", "plan/", "run/", "entry.py")
-OF_OTHERS["integrations/accelerate/prepare.py"] = {"_models", "_optimizers"}
+OF_OTHERS["integrations/accelerate/prepare.py"] = {"_models", "_optimizers", "_custom_objects"}
 OF_OTHERS["integrations/trainer_reports.py"] = {"_after_closure"}
 
 

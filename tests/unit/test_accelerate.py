@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 
 import accelerate
 import harness
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 from accelerate.utils import DummyOptim, DummyScheduler
+from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 from documents import ROOT, blocks
 from harness import DEVICE, STAGES, Net, Setup, assert_close, assert_ours_ran, batch, seeded, sgd, weights
 from language_models import llama
@@ -248,18 +250,104 @@ def test_only_a_number_in_the_config_clips_again(in_config, own, limit):
     twin.assert_weights(model)
 
 
-def test_clipping_costs_no_pass_and_no_collective(monkeypatch):
+@pytest.mark.parametrize("setup", [*map(Setup, STAGES), Setup(0, "fp16"), Setup(1, gas=2)], ids=str)
+def test_clipping_costs_no_pass_and_no_exchange(setup, monkeypatch):
     costs, passes, measure = [], [], grad_norm.measure
     monkeypatch.setattr(grad_norm, "measure", lambda *arguments: passes.append(None) or measure(*arguments))
     for clips in (False, True):
-        accelerator, model, _ = loop = prepared(Setup(3, clip=0.5))
+        accelerator, model, _ = loop = prepared(setup.but(clip=0.5))
         clip = functools.partial(accelerator.clip_grad_norm_, list(model.parameters()), 0.5) if clips else list
-        train(*loop, range(3), clip)
+        train(*loop, range(6), clip)
         passes.clear()
         with counting_exchanges() as exchanges, harness.Traffic() as traffic:
-            train(*loop, [3], clip)
-        costs.append((len(exchanges) - clips, len(passes), traffic.calls))  # the hosts confirm that all clip
-    assert costs[0] == costs[1] and costs[0][1] == 1
+            train(*loop, range(6, 6 + setup.gas), clip)
+        costs.append((len(exchanges), len(passes), traffic.calls))
+    assert costs[1][:2] == (costs[0][0], 1) == costs[0][:2] and costs[1][2] <= costs[0][2]
+
+
+def rank_0_reads(model):
+    """Alone, and late, so that the other rank is ahead."""
+    if harness.rank() == 0:
+        time.sleep(0.05)
+        return {
+            "whole": model.module.embed.weight.grad.clone().float(),
+            "norm": torch.tensor(model.grads.global_norm()),
+        }
+
+
+BEFORE_CLIPPING = {
+    "nothing": lambda param: None,
+    "an edit": lambda param: param.grad.mul_(3),
+    "an edit of .data": lambda param: param.grad.data.mul_(3),
+    "an assignment": lambda param: setattr(param, "grad", 3 * param.grad),
+    "safe_set_full_grad": lambda param: safe_set_full_grad(param, 3 * safe_get_full_grad(param)),
+}
+
+
+@pytest.mark.parametrize("setup", [Setup(0), Setup(1), Setup(2, "fp16"), Setup(3)], ids=str)
+def test_reads_and_edits_around_clipping_that_needs_no_other_rank(setup):
+    (accelerator, model, optimizer), twin = prepared(setup), setup.twin()
+
+    def assert_rank_0_reads_the_twins():
+        if (found := rank_0_reads(model)) is not None:
+            norm = torch.nn.utils.get_total_norm([each.grad for each in twin.params.values() if each.grad is not None])
+            assert_close(found, {"whole": twin.grad("embed.weight"), "norm": norm}, setup.precision)
+
+    for number, way in enumerate(way for each in BEFORE_CLIPPING for way in ("nothing", each)):
+        accelerator.backward(model(batch(number)))
+        twin.backward(number)
+        BEFORE_CLIPPING[way](model.module.gain)
+        twin.params["gain"].grad *= 1 if way == "nothing" else 3
+        assert_rank_0_reads_the_twins()
+        norm = accelerator.clip_grad_norm_(model.parameters(), 0.1)
+        assert_close({"norm": norm}, {"norm": nn.utils.clip_grad_norm_(twin.params.values(), 0.1)}, setup.precision)
+        assert_rank_0_reads_the_twins()
+        if number % 3 == 2:
+            for each in (model.module.gain, twin.params["gain"]):
+                each.grad.data.add_(0.5)
+        optimizer.step()
+        twin.step()
+    twin.assert_weights(model)
+
+
+def test_a_rank_that_clips_alone_gets_a_named_error_and_nothing_is_updated():
+    accelerator, model, _ = loop = prepared(Setup(2))
+    clip = functools.partial(accelerator.clip_grad_norm_, list(model.parameters()), 1000)
+    train(*loop, range(2), clip)
+    with pytest.raises(DeepSpeedExtError, match="rank 0 went to clip the gradients"):
+        train(*loop, [2], clip if harness.rank() == 0 else list)
+    Setup(2).twin().train(2).assert_weights(model)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_zero_grad_in_place_of_a_windows_last_pass_drops_the_window(stage):
+    setup = Setup(stage, gas=2)
+    accelerator, model, optimizer = prepared(setup)
+    train(accelerator, model, optimizer, [90])
+    with accelerator.accumulate(model):
+        optimizer.zero_grad()
+    train(accelerator, model, optimizer, range(2))
+    setup.twin().train(1).assert_weights(model)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_the_model_its_optimizer_and_the_scheduler_are_prepared_one_by_one(stage, shared_path):
+    setup = Setup(stage, gas=2)
+    accelerator = accelerator_for(setup)
+    model = accelerator.prepare(seeded(Net))
+    optimizer = accelerator.prepare(sgd(model.parameters()))
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 100))
+    harness._engines.append(model)
+    for number in range(4):
+        train(accelerator, model, optimizer, [number])
+        scheduler.step()
+        if number == 1:
+            accelerator.save_state(shared_path)
+    setup.twin().train(2).assert_weights(model)
+    assert model.global_steps == 2 and scheduler.get_last_lr() == [0.1] and scheduler.scheduler.last_epoch == 4
+    accelerator.load_state(shared_path)
+    train(accelerator, model, optimizer, [2, 3])
+    setup.twin().train(2).assert_weights(model)
 
 
 @pytest.mark.parametrize("stage", [0, 2])

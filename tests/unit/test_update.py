@@ -354,3 +354,13 @@ def test_amsgrad_in_a_later_group_is_named():
     engine.optimizer.add_param_group({"params": [engine.module.gain], "amsgrad": True})
     with pytest.raises(DeepSpeedExtError, match="amsgrad"):
         train(engine, 1)
+
+
+@pytest.mark.parametrize("clip", [0.0, 0.1])
+def test_at_stage_0_the_programs_own_step_gets_reduced_and_clipped_gradients(clip):
+    setup = Setup(0, gas=2, clip=clip)
+    engine = setup.engine()
+    for number in range(2):
+        engine.backward(engine(batch(number)))
+    engine.optimizer.step()
+    setup.twin().train(1).assert_weights(engine)

@@ -40,6 +40,7 @@ class Loop:
         self._state = accelerate.state.GradientState()
         self._depth = 0  # of `accumulate` blocks
         self._uses_blocks = self._has_stepped = False
+        self.is_prepared_in_parts = False  # an optimizer has come after its model
         self._unused: list[bool] = []  # until the first step: has each pass with `sync_gradients` on ended a window?
         self._may_end_window = False  # a block has begun since the last pass, or that was in mid-window
         weakref.finalize(self, _announce_unused, self._unused)
@@ -57,6 +58,8 @@ class Loop:
         try:
             self._declare_boundary()  # for a `loss.backward()` of the program's own
             yield
+            for engine in self._live() if self._depth == 1 and self._state.sync_gradients else ():
+                engine._training.accumulation.end_block()
         finally:
             self._depth -= 1
             self._declare_origin()

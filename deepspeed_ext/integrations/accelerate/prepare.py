@@ -9,11 +9,14 @@ import accelerate
 import torch
 from accelerate.utils import DummyOptim
 from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...errors import UnsupportedError
 from ...log import warn
 from ...patching import replaced
+from ...runtime.engine import Engine
 from ...runtime.stock_path import substitutes
+from ...training.adapter import live_engines
 from ...zero3.params import full_param
 from .loop import Loop, loop_of
 
@@ -44,15 +47,59 @@ class _Weights:
     """A model in the form of an object that accelerate saves on the main process, and loads on all."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.load_state_dict, self._model = model.load_state_dict, model
+        self.load_state_dict, self.model = model.load_state_dict, model
 
     def state_dict(self) -> dict[str, Any]:
-        return whole_state_dict(self._model) if accelerate.PartialState().is_local_main_process else {}
+        return whole_state_dict(self.model) if accelerate.PartialState().is_local_main_process else {}
 
 
 def prepare(accelerator: Any, stock: Callable[..., Any], *args: Any, device_placement: Any = None) -> Any:
-    if device_placement is not None or not any(isinstance(each, torch.nn.Module) for each in args):
+    if device_placement is not None:
         return stock(*args, device_placement=device_placement)
+    if (earlier := _prepared_without_optimizer(args)) is not None:
+        results = _prepare_again(accelerator, stock, earlier, args)
+    elif any(isinstance(each, torch.nn.Module) for each in args):
+        results = _prepare_models(accelerator, stock, args)
+    else:
+        results = _prepare_others(accelerator, stock, args)
+    return tuple(results) if len(results) != 1 else results[0]
+
+
+def _prepare_others(accelerator: Any, stock: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
+    """Under DeepSpeed, accelerate leaves a scheduler that comes alone as it is, and programs count on that."""
+    results = list(stock(*args)) if len(args) != 1 else [stock(*args)]
+    if (loop := loop_of(accelerator)) is None or not loop.is_prepared_in_parts:
+        return results
+    return [accelerator.prepare_scheduler(each) if isinstance(each, LRScheduler) else each for each in results]
+
+
+def _prepared_without_optimizer(args: tuple[Any, ...]) -> Any:
+    """The engine that an earlier call has made of the model which one of these optimizers trains."""
+    models = (each for each in args if isinstance(each, torch.nn.Module) and not isinstance(each, Engine))
+    held = {key for each in args if _is_optimizer(each) for key in _held_by(each)}
+    held -= {id(param) for model in models for param in model.parameters()}
+    found = [each for each in live_engines() if not held.isdisjoint(map(id, each.module.parameters()))]
+    if len({each.module for each in found}) > 1 and not any(each.basic_optimizer for each in found):
+        raise UnsupportedError("Models that one optimizer trains must come in the same call of prepare() as it does.")
+    return found[-1].engine if found and found[-1].basic_optimizer is None else None
+
+
+def _prepare_again(accelerator: Any, stock: Callable[..., Any], earlier: Any, args: tuple[Any, ...]) -> list[Any]:
+    """An engine is built with its optimizer. The program holds the earlier one, so that becomes another name for it."""
+    model, others = earlier.module, [each for each in args if each is not earlier]
+    accelerator._models[:] = [each for each in accelerator._models if each is not earlier]
+    saved = accelerator._custom_objects
+    saved[:] = [each for each in saved if not (isinstance(each, _Weights) and each.model is model)]
+    earlier.destroy()
+    engine, *prepared = prepare(accelerator, stock, model, *others)
+    earlier.__class__, earlier.__dict__ = type(engine), vars(engine)
+    vars(engine)["deepspeed_ext_names"] = engine, earlier  # the end of either would destroy both
+    if (loop := loop_of(accelerator)) is not None:
+        loop.is_prepared_in_parts = True
+    return [earlier if each is earlier else prepared.pop(0) for each in args]
+
+
+def _prepare_models(accelerator: Any, stock: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
     results = list(args)
     for places in _groups(args):
         models = [place for place in places if isinstance(args[place], torch.nn.Module)]
@@ -64,7 +111,7 @@ def prepare(accelerator: Any, stock: Callable[..., Any], *args: Any, device_plac
         if len(models) == 1:
             results[models[0]] = engine
     _save_untrained_as_weights(accelerator)
-    return tuple(results) if len(results) > 1 else results[0]
+    return results
 
 
 def _save_untrained_as_weights(accelerator: Any) -> None:

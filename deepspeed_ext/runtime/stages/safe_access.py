@@ -96,15 +96,22 @@ class SafeAccess:
 
     @torch.no_grad()
     def set_local_grad(self, param: torch.Tensor, value: torch.Tensor) -> None:
-        layout, store = self._window.layout_of[id(param)], self.store(param)
+        layout, store, reduced = self._window.layout_of[id(param)], self._store(param), self._window.reducer.reduced
         numel = layout.numel if layout.replicated else layout.stop - layout.start
-        store.view(-1)[:numel].copy_(value.reshape(-1)[:numel])
+        store.view(-1)[:numel].copy_(value.reshape(-1)[:numel] / reduced.factor)
+        self._window.changes += 1
         if self._window.is_open:
-            self._window.reducer.reduced.set_used([layout])
+            reduced.set_used([layout])
 
     def store(self, param: torch.Tensor) -> torch.Tensor:
+        """A copy, if the program has clipped it."""
+        store, factor = self._store(param), self._window.reducer.reduced.factor
+        return store if factor == 1 else store * factor
+
+    def _store(self, param: torch.Tensor) -> torch.Tensor:
         """Stage 3 still has the last window's after the update."""
         window, layout = self._window, self._window.layout_of[id(param)]
+        window.reducer.reduced.is_exposed = True
         is_local = window.contents is Contents.UNREDUCED and layout.replicated and layout in self._stage.stores
         if not window.reducer.reduced.filled([layout]) and not hasattr(param, "ds_id") and not is_local:
             raise ArgumentError("Gradients are only available immediately after backward and before engine step")
