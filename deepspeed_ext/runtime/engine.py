@@ -69,7 +69,12 @@ class Engine(DeepSpeedEngine):
         settings = read_settings(kwargs["config"])
         self._builder = builder = OptimizerBuilder(self, settings.optimizer_layout, kwargs.get("optimizer"))
         with handed_over((kwargs["model"] if "model" in kwargs else args[1]).parameters()):
-            self._build(settings, builder, args, kwargs)
+            try:
+                self._build(settings, builder, args, kwargs)
+            except BaseException:  # DeepSpeed's hooks would go on gathering for an engine that never came to be
+                if "_adapter" in vars(self) and (offload := self._adapter.parameter_offload) is not None:
+                    offload._remove_module_hooks()
+                raise
 
     def _build(self, settings: Settings, builder: OptimizerBuilder, args: Any, kwargs: Any) -> None:
         self._ref = EngineRef(self)
