@@ -20,6 +20,7 @@ from deepspeed.runtime.swap_tensor import optimizer_utils
 from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
 from ..errors import ArgumentError, UnsupportedError
+from ..optim import flat_files
 from ..optim.flat_state import MOMENTS
 from . import checksums
 from .manifest import Manifest
@@ -105,7 +106,8 @@ class Saved:
         states = inner.get("state", {}).values() if isinstance(inner, dict) else ()
         moments = (state.get(key) for state in states if isinstance(state, dict) for key in MOMENTS)
         weights = itertools.chain(*masters, moments, (contents.get("module") or {}).values())
-        return copy.deepcopy(contents, {id(weight): weight for weight in weights if torch.is_tensor(weight)})
+        only_read = [contents.get(keys.PARAM_SHAPES), *map(optimizer.get, (keys.PARAM_SLICE_MAPPINGS, flat_files.KEY))]
+        return copy.deepcopy(contents, {id(each): each for each in (*filter(torch.is_tensor, weights), *only_read)})
 
     def require(self, name: str) -> Path:
         if name not in self.used:
