@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "operators.h"
 
@@ -36,10 +37,24 @@ bool is_plain(const c10::TensorImpl& tensor) {
   return (keys == on_cpu || keys == on_cuda) && tensor.is_contiguous();
 }
 
+// Whether it is a class of tensors that leaves `__torch_function__` off, as nn.Parameter does.
+bool is_plain(PyTypeObject* kind) {
+  static PyObject* last = nullptr;  // which we keep alive
+  PyObject* type = reinterpret_cast<PyObject*>(kind);
+  if (type == tensor_type || type == parameter_type || type == last) return true;
+  if (!PyType_IsSubtype(kind, reinterpret_cast<PyTypeObject*>(tensor_type))) return false;
+  PyObject* own = PyObject_GetAttrString(type, "__torch_function__");
+  PyObject* off = PyObject_GetAttrString(parameter_type, "__torch_function__");
+  if (own && own == off) Py_XDECREF(std::exchange(last, Py_NewRef(type)));
+  Py_XDECREF(own);
+  Py_XDECREF(off);
+  PyErr_Clear();
+  return type == last;
+}
+
 // Each returns false for anything unusual, which is left to the dispatcher.
 bool parse(PyObject* object, Array& array) {
-  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != tensor_type && type != parameter_type) return false;
+  if (!is_plain(Py_TYPE(object))) return false;
   c10::TensorImpl& tensor = *reinterpret_cast<TensorObject*>(object)->impl;
   if (!is_plain(tensor)) return false;
   array = {tensor.storage().nbytes() ? tensor.mutable_data() : nullptr, tensor.numel(),
@@ -158,8 +173,20 @@ PyObject* rebind(PyObject* in_python, PyObject* const* objects, Py_ssize_t count
   Py_RETURN_NONE;
 }
 
+// torch's own takes as long for each tensor as a kernel takes to move a kilobyte.
+PyObject* increment_version(PyObject* in_torch, PyObject* tensors) {
+  if (!PyList_Check(tensors)) return PyObject_CallOneArg(in_torch, tensors);
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors); ++i) {
+    c10::TensorImpl* tensor = impl_of(PyList_GET_ITEM(tensors, i));
+    if (!tensor || !tensor->version_counter().enabled()) return PyObject_CallOneArg(in_torch, tensors);
+    tensor->bump_version();
+  }
+  Py_RETURN_NONE;
+}
+
 PyMethodDef entries[] = {entry<flatten>("flatten"), entry<unflatten>("unflatten"), entry<transfer>("transfer"),
                          entry<measure>("measure"), entry<adam>("adam"), entry<take_written>("take_written"),
+                         {"increment_version", increment_version, METH_O, nullptr},
                          {"rebind", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(rebind)), METH_FASTCALL, nullptr}};
 
 // bind(name, operator, torch.Tensor, torch.nn.Parameter, any tensor): a shortcut to `operator`, or that itself.

@@ -41,4 +41,4 @@ def unflatten(
     kernels = kernels_for(arguments.device_of(flat, "flat"))
     with arguments.checked(kernels, lambda: arguments.check(tensors, flat, "flat", 1, flat_is_written=False)):
         kernels.unflatten(flat, tensors, 1, scale, bool(accumulate))
-    torch.autograd.graph.increment_version(tensors)
+    kernels.increment_version(tensors)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ..errors import KernelError
 from ..log import warn
@@ -30,6 +31,7 @@ class Kernels:
     adam: Callable[..., None]
     take_written: Callable[..., None]
     rebind: Callable[..., None] = rebind
+    increment_version: Callable[..., None] = increment_version
 
     @classmethod
     def in_torch(cls, module: Any) -> "Kernels":
@@ -40,9 +42,8 @@ class Kernels:
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
         operators = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
-        return cls(
-            True, adam=functools.partial(_native_adam, _native("adam")), rebind=_shortcut("rebind", rebind), **operators
-        )
+        operators |= {each.__name__: _shortcut(each.__name__, each) for each in (rebind, increment_version)}
+        return cls(True, adam=functools.partial(_native_adam, _native("adam")), **operators)
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"

@@ -174,6 +174,23 @@ def test_self_check_passes_and_notices_a_wrong_kernel(device):
     assert "unflatten" in self_check.find_difference(wrong, device)
 
 
+def test_autograd_notices_what_unflatten_has_overwritten(device):
+    class Quiet(torch.Tensor):
+        __torch_function__ = torch.nn.Parameter.__torch_function__
+
+    weight = torch.ones(2, device=device, requires_grad=True)
+    tensors = [torch.ones(2, device=device), torch.ones(2, device=device).as_subclass(Quiet)]
+    losses = [(weight * tensor).sum() for tensor in tensors]
+    ops.unflatten(torch.arange(4.0, device=device), tensors)
+    assert [tensor.tolist() for tensor in tensors] == [[0, 1], [2, 3]]
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():  # whose tensors have no version
+        ops.unflatten(torch.ones(2, device=device), [made := torch.zeros(2, device=device)])
+    assert made.tolist() == [1, 1]
+
+
 def test_plain_tensors_skip_the_dispatcher_unless_something_watches(device):
     native = kernels.kernels_for(device, "native")
     assert native.flatten is not torch.ops.deepspeed_ext.flatten.default
