@@ -1,9 +1,11 @@
-// Calls the operators straight from Python. For small tensors, the dispatcher costs several times the work.
+// Calls the operators, and a few of torch's own methods, straight from Python. For small tensors, the dispatcher costs
+// several times the work.
 // This file alone is outside torch's stable ABI, so the library is built without it where it does not compile.
 #include <Python.h>
 
 #include <ATen/record_function.h>
 #include <c10/core/TensorImpl.h>
+#include <c10/core/impl/COW.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
@@ -129,11 +131,6 @@ PyObject* call(PyObject* dispatched, PyObject* const* objects, Py_ssize_t count)
   return PyObject_Vectorcall(dispatched, objects, count, nullptr);
 }
 
-template <auto kFunction>
-PyMethodDef entry(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call<kFunction>)), METH_FASTCALL, nullptr};
-}
-
 c10::TensorImpl* impl_of(PyObject* object) {
   const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
   return is_tensor ? reinterpret_cast<TensorObject*>(object)->impl : nullptr;
@@ -148,7 +145,7 @@ bool fits(const c10::TensorImpl* tensor, const c10::TensorImpl* source, bool is_
   return is_reverse(tensor->sizes(), source->sizes()) && is_reverse(tensor->strides(), source->strides());
 }
 
-// See ops/rebind.py, which gets anything unusual.
+// These three are those of ops/rebind.py, which gets anything unusual.
 PyObject* rebind(PyObject* in_python, PyObject* const* objects, Py_ssize_t count) {
   static PyObject* const class_name = PyUnicode_InternFromString("__class__");
   const auto fall_back = [&] { return PyObject_Vectorcall(in_python, objects, count, nullptr); };
@@ -161,7 +158,9 @@ PyObject* rebind(PyObject* in_python, PyObject* const* objects, Py_ssize_t count
       PyObject* object = PyList_GET_ITEM(tensors, i);
       c10::TensorImpl *tensor = impl_of(object), *source = impl_of(PyList_GET_ITEM(sources, i));
       if (!fits(tensor, source, is_transposed)) return fall_back();  // which may repeat what is done
-      if (PyObject_SetAttr(object, class_name, kind)) return nullptr;
+      if (PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object)); type != kind) {
+        if (PyObject_SetAttr(object, class_name, kind)) return nullptr;
+      }
       tensor->set_python_dispatch(is_lazy);
       tensor->set_storage_keep_dtype(source->storage());
       tensor->set_storage_offset(source->storage_offset());
@@ -171,6 +170,20 @@ PyObject* rebind(PyObject* in_python, PyObject* const* objects, Py_ssize_t count
     return nullptr;
   }
   Py_RETURN_NONE;
+}
+
+PyObject* watch_writes(PyObject* in_python, PyObject* const* objects, Py_ssize_t count) {
+  c10::TensorImpl* tensor = count == 1 ? impl_of(objects[0]) : nullptr;
+  if (!tensor || !is_plain(*tensor)) return PyObject_Vectorcall(in_python, objects, count, nullptr);
+  return PyBool_FromLong(bool(c10::impl::cow::lazy_clone_storage(*tensor->storage().unsafeGetStorageImpl())));
+}
+
+PyObject* is_unwritten(PyObject* in_python, PyObject* const* objects, Py_ssize_t count) {
+  c10::TensorImpl *param = count == 2 ? impl_of(objects[0]) : nullptr, *whole = param ? impl_of(objects[1]) : nullptr;
+  if (!fits(param, whole, false) || !is_plain(*param)) return PyObject_Vectorcall(in_python, objects, count, nullptr);
+  const c10::Storage& storage = param->storage();
+  const bool is_same = storage.is_alias_of(whole->storage()) && param->storage_offset() == whole->storage_offset();
+  return PyBool_FromLong(is_same && c10::impl::cow::is_cow_data_ptr(storage.data_ptr()));
 }
 
 // torch's own takes as long for each tensor as a kernel takes to move a kilobyte.
@@ -184,10 +197,15 @@ PyObject* increment_version(PyObject* in_torch, PyObject* tensors) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef entries[] = {entry<flatten>("flatten"), entry<unflatten>("unflatten"), entry<transfer>("transfer"),
-                         entry<measure>("measure"), entry<adam>("adam"), entry<take_written>("take_written"),
-                         {"increment_version", increment_version, METH_O, nullptr},
-                         {"rebind", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(rebind)), METH_FASTCALL, nullptr}};
+PyMethodDef entry(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef entries[] = {entry("flatten", call<flatten>), entry("unflatten", call<unflatten>),
+                         entry("transfer", call<transfer>), entry("measure", call<measure>),
+                         entry("adam", call<adam>), entry("take_written", call<take_written>),
+                         entry("rebind", rebind), entry("watch_writes", watch_writes),
+                         entry("is_unwritten", is_unwritten), {"increment_version", increment_version, METH_O, nullptr}};
 
 // bind(name, operator, torch.Tensor, torch.nn.Parameter, any tensor): a shortcut to `operator`, or that itself.
 PyObject* bind(PyObject*, PyObject* arguments) {

@@ -247,7 +247,7 @@ def new_empty(dtype: torch.dtype, device: torch.device, shape: Any = (0,)) -> to
         return torch.empty_strided([0], [1], dtype=dtype, device=device).new_empty(shape, dtype=dtype)
 
 
-_INDUCTORS = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_INDUCTORS: Any = torch._C._dynamo.guards
 _CPU = torch.device("cpu")
 
 

@@ -60,7 +60,7 @@ def _counts() -> dict[Any, int | None]:
     for group in process_groups():
         if group not in _members:
             _members[group] = frozenset(dist.get_process_group_ranks(group))
-    return {group: _count(group) for reference in _members.keyrefs() if (group := reference()) is not None}
+    return {each: _count(each) for reference in _members.keyrefs() if (each := reference()) is not None}
 
 
 def _count(group: Any) -> int | None:

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 from ..errors import KernelError
 from ..log import warn
 from . import adam, build, fallback, reference, self_check
-from .rebind import rebind
+from .rebind import IN_PYTHON, Rebinding
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _ON_LISTS = ("flatten", "unflatten", "transfer", "measure")
@@ -30,8 +30,8 @@ class Kernels:
     measure: Callable[..., None]
     adam: Callable[..., None]
     take_written: Callable[..., None]
-    rebind: Callable[..., None] = rebind
     increment_version: Callable[..., None] = increment_version
+    rebinding: Rebinding = IN_PYTHON
 
     @classmethod
     def in_torch(cls, module: Any) -> "Kernels":
@@ -42,8 +42,9 @@ class Kernels:
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
         operators = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
-        operators |= {each.__name__: _shortcut(each.__name__, each) for each in (rebind, increment_version)}
-        return cls(True, adam=functools.partial(_native_adam, _native("adam")), **operators)
+        operators["increment_version"] = _shortcut("increment_version", increment_version)
+        rebinding = Rebinding(*map(_shortcut, Rebinding._fields, IN_PYTHON))
+        return cls(True, adam=functools.partial(_native_adam, _native("adam")), rebinding=rebinding, **operators)
 
     def __str__(self) -> str:
         return "native" if self.native else "torch"
@@ -62,7 +63,7 @@ def _native(name: str) -> Callable[..., None]:
     return _shortcut(name, getattr(torch.ops.deepspeed_ext, name).default)
 
 
-def _shortcut(name: str, operator: Callable[..., None]) -> Callable[..., None]:
+def _shortcut(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
     """Plain tensors skip the dispatcher, if csrc/python.cpp was built."""
     library = next(Path(path) for path in torch.ops.loaded_libraries if Path(path).name == build.LIBRARY)
     spec = importlib.util.spec_from_file_location(library.stem, library)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import is_sole_owner, without_graph, zero_each
+from .._torch import is_sole_owner, without_function_modes, without_graph, zero_each
 from ..comm.context import CommContext
 from .layout import ShardLayout
 from .reduced_grads import ReducedGrads
@@ -57,10 +57,11 @@ class Reading:
 
 def _taken_out(layouts: Iterable[ShardLayout]) -> list[tuple[ShardLayout, torch.Tensor]]:
     found = []
-    for layout in layouts:
-        if (grad := layout.param.grad) is not None:
-            layout.param.grad = None
-            found.append((layout, grad))
+    with without_function_modes():  # which is quicker for lazy parameters
+        for layout in layouts:
+            if (grad := layout.param.grad) is not None:
+                layout.param.grad = None
+                found.append((layout, grad))
     return found
 
 
@@ -141,7 +142,8 @@ class LocalGrads:
     def read(self, layouts: Sequence[ShardLayout], share: float) -> torch.Tensor:
         """Where a kernel is to add their sums of squares."""
         if (reading := self.readings.get(key := (share, *layouts))) is None:
-            reading = self.readings[key] = self._spare.pop(key, None) or Reading(layouts, share, self._comm.device)
+            spare = self._spare.pop(key, None)
+            reading = self.readings[key] = spare or Reading(layouts, share, self._comm.device)
         reading.prepare(self._latest, self.micro_step)
         return reading.squares
 

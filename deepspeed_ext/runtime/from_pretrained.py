@@ -46,7 +46,7 @@ class _Load:
         self._model, self._loader = model, loader
         self._core = importlib.import_module("transformers.core_model_loading")
         self._convert, self._rename = loader._apply_weight_conversions_to_state_dict, self._core.rename_source_key
-        own = {key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+        own: Any = {key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
         self._shapes = {key: value.ds_shape if hasattr(value, "ds_id") else value.shape for key, value in own.items()}
         self._plain, self._loaded = _plainly_loaded(model), set[str]()
         self._mismatched: dict[str, tuple[str, torch.Size, torch.Size]] = {}

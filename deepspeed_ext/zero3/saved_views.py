@@ -16,7 +16,7 @@ from .weight import Weight
 _WHOLE, _HOLLOW = attrgetter("whole"), attrgetter("hollow")
 
 
-class _LazyView(LazyTensor):
+class _SavedView(LazyTensor):
     @property
     def source(self) -> Source:
         param: Any = base_of(self)
@@ -35,9 +35,9 @@ class SavedViews:
 
     def release(self) -> None:
         if weights := self.weights:
-            weights[0].rebind(self.views, list(map(_HOLLOW, weights)), _LazyView, True, True)
+            weights[0].calls.rebind(self.views, list(map(_HOLLOW, weights)), _SavedView, True, True)
 
     def restore(self) -> None:
         """This rank must have the weights."""
         if weights := self.weights:
-            weights[0].rebind(self.views, list(map(_WHOLE, weights)), torch.Tensor, False, True)
+            weights[0].calls.rebind(self.views, list(map(_WHOLE, weights)), _SavedView, False, True)

@@ -21,7 +21,7 @@ from .. import _torch
 from ..comm.group import CommGroup
 from ..errors import UnsupportedError
 from ..lazy import LazyTensor, Placeholder, Source, end_loans
-from ..ops.rebind import rebind
+from ..ops.rebind import IN_PYTHON
 from ..patching import Patches
 from ..reduction.layout import ShardLayout
 from . import disk
@@ -84,7 +84,7 @@ _torch.allow_foreach(LazyParameter)
 class Weight:
     """Owns the parameter's state, and with it its class, its data and DeepSpeed's `ds_status`."""
 
-    __slots__ = """state whole param is_lazy is_its_partition _is_watched _is_converted rebind hollow shape layout home
+    __slots__ = """state whole param is_lazy is_its_partition _is_watched _is_converted calls hollow shape layout home
         dtype device empty access _no_swapping __weakref__""".split()
 
     def __init__(self, param: Any, make_access: Callable[["Weight"], Access]) -> None:
@@ -95,7 +95,8 @@ class Weight:
         # `whole` is our own copy. None until it is first shown. See Note [Writes to whole weights].
         self._is_watched: bool | None = False
         self._no_swapping = weakref.ref(param)  # `swap_tensors` refuses it then, rather than take its state away
-        self.rebind: Callable[..., None] = rebind  # an engine's kernels have a quicker one
+        self.calls = IN_PYTHON  # an engine's kernels have quicker ones
+        self.hollow: Any = None  # what a lazy parameter shows
         self.layout = ShardLayout(param, self.shape, CommGroup.of(param.ds_process_group), param.dtype)
         self.home = _torch.new_empty(param.dtype, param.device).device  # where the ranks gather it
         self._take_form(param.dtype, self.home)
@@ -140,9 +141,9 @@ class Weight:
         assert self.state is CACHED
         param = self.param
         if self._is_watched is None:
-            self._is_watched = _torch.watch_writes(self.whole)
+            self._is_watched = self.calls.watch_writes(self.whole)
         if self.is_lazy:
-            self.rebind([param], [self.whole], nn.Parameter, False, False)
+            self.calls.rebind([param], [self.whole], nn.Parameter, False, False)
         else:
             param.data = self.whole
         param.ds_status, self.state = AVAILABLE, WHOLE
@@ -165,19 +166,19 @@ class Weight:
         param = self.param
         param.ds_status = NOT_AVAILABLE
         if self.is_lazy:
-            self.rebind([param], [self.hollow], LazyParameter, True, False)
+            self.calls.rebind([param], [self.hollow], LazyParameter, True, False)
         else:
             param.data = self.empty
 
     # Writes
 
     def is_unwritten(self) -> bool:
-        return bool(self._is_watched) and _torch.is_unwritten(self.param) and self.param.is_set_to(self.whole)
+        return bool(self._is_watched) and self.calls.is_unwritten(self.param, self.whole)
 
     def keep_writes(self) -> None:
         """For a whole weight. See Note [Writes to whole weights]."""
         param = self.param
-        if self._is_watched and _torch.is_unwritten(param) and param.is_set_to(self.whole):
+        if self._is_watched and self.calls.is_unwritten(param, self.whole):
             return
         if self.is_its_partition and param.is_set_to(self.whole) and _torch.shares_storage(param, param.ds_tensor):
             return
@@ -197,7 +198,7 @@ class Weight:
     def watch_again(self) -> None:
         """The partition and the whole weight are alike. An array of numpy's would write unseen."""
         if self._is_watched:
-            self._is_watched = self.whole.untyped_storage().resizable() and _torch.watch_writes(self.whole)
+            self._is_watched = self.whole.untyped_storage().resizable() and self.calls.watch_writes(self.whole)
 
     def store(self, whole: torch.Tensor, span: slice = slice(0, None)) -> None:
         """Copies this rank's shard of the flattened `whole` into the partition, as far as it lies in `span`."""
@@ -265,7 +266,7 @@ class Weight:
     def note_gathered(self) -> None:
         """DeepSpeed's code has just made it whole."""
         self.follow()
-        self._is_watched = self.layout.group.size > 1 and _torch.watch_writes(self.whole)
+        self._is_watched = self.layout.group.size > 1 and self.calls.watch_writes(self.whole)
 
     def move_home(self, device: torch.device) -> None:
         """To the device of an engine. Lightning moves a model to the CPU after each of its loops."""
@@ -288,7 +289,7 @@ class Weight:
         self.dtype, self.device = dtype, device
         self.empty = _torch.new_empty(dtype, device, [0] if self.shape.numel() else self.shape)
         self._is_converted = (dtype != self.stored_dtype and not self.is_quantized) or device != self.home
-        self.hollow: Any = Placeholder.of(self.shape, dtype, device).data if self.is_lazy else None
+        self.hollow = Placeholder.of(self.shape, dtype, device).data if self.is_lazy else None
 
 
 def weights_in(params: Iterable[Any]) -> list[Weight]:

@@ -28,11 +28,13 @@ class Route(enum.Enum):
 class ZeroParam:
     """It has no state of its own."""
 
+    __slots__ = "bit block device_type holds index is_on_disk is_persistent layout numel param route weight".split()
+
     def __init__(self, param: Any, index: int, comm: CommContext, holds: Holds) -> None:
         device = comm.device
         self.param, self.index, self.bit, self.numel = param, index, 1 << index, int(param.ds_numel)
         self.weight = weight = weight_of(param)
-        weight.rebind = comm.kernels.rebind
+        weight.calls = comm.kernels.rebinding
         weight.follow()
         weight.move_home(new_empty(param.dtype, device).device)
         self.is_persistent = bool(param.ds_persist or not self.numel)
