@@ -5,10 +5,12 @@ It starts its own ranks: two save, and then one loads. It writes to the temporar
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,7 +25,7 @@ from deepspeed_ext.checkpoint.saved import Saved
 from deepspeed_ext.verify.launcher import run_ranks
 from deepspeed_ext.verify.model import Size, Transformer
 
-from .measuring import DEVICE, IS_FIRST, interleaved, report, save
+from .measuring import DEVICE, IS_FIRST, interleaved, quantiles, report, save, take_turns
 
 SIZES = {"usual": Size(width=512, layers=8, length=8), "ten times": Size(width=1024, layers=20, length=8)}
 
@@ -51,7 +53,17 @@ def saving(size: Size, folder: Path) -> dict[str, dict[str, float]]:
         sync(*(folder / "stock" / "last").glob(f"*rank_{dist.get_rank()}_*"))
         dist.barrier()
 
-    saves = {"stock save, synced": stock_and_sync, "our save": lambda: ours.save_checkpoint(folder / "ours", "last")}
+    def into_a_new_folder(name: str, work: Any) -> float:
+        """As under a new tag. Over an old one, DeepSpeed would destroy it first, and so get its memory."""
+        if IS_FIRST:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        dist.barrier()
+        return seconds_of(work)
+
+    saves = {
+        "stock save, synced": partial(into_a_new_folder, "stock", stock_and_sync),
+        "our save": partial(into_a_new_folder, "ours", lambda: ours.save_checkpoint(folder / "ours", "last")),
+    }
 
     def load_unchecked() -> None:
         with mock.patch.object(Saved, "check_for_damage", return_value=None):
@@ -63,7 +75,8 @@ def saving(size: Size, folder: Path) -> dict[str, dict[str, float]]:
         "our load, same ranks, unchecked": load_unchecked,
     }
     rounds = 7 if size == SIZES["usual"] else 3
-    rows = interleaved(saves, rounds, warmup=1) | interleaved(loads, rounds, warmup=1)
+    rows = {name: quantiles(times) for name, times in take_turns(saves, rounds, 1, times_itself=True).items()}
+    rows |= interleaved(loads, rounds, warmup=1)
     rows["our save"]["parameters"] = sum(param.ds_numel for param in ours.parameters())
     return rows
 

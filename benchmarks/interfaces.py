@@ -9,6 +9,7 @@ import contextlib
 import gc
 import logging
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -89,7 +90,9 @@ class Program:
         self._train(step, f"engine, stage {stage}")
         for method in (engine.save_checkpoint, engine.load_checkpoint):
             with self._timed(f"{method.__name__}, stage {stage}"):
-                method(self.folder / f"checkpoint {self.is_ours} {stage}", "last")
+                method(self.folder / "checkpoint")
+        if IS_FIRST:
+            shutil.rmtree(self.folder / "checkpoint")
         if stage == 3:
             is_lora = isinstance(model, peft.PeftModel)
             with self._timed("generate"):
