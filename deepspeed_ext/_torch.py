@@ -56,6 +56,7 @@ FOR_THE_PLAN = """
     _C._distributed_c10d.FakeProcessGroup._create_internal ops.aten._pin_memory
     ops.aten._scaled_dot_product_flash_attention ops.aten._scaled_dot_product_efficient_attention
     _C._distributed_c10d.FakeWork ops.aten._to_copy ops.aten._grouped_mm
+    _C._acc.DeviceGuard _C._autograd.DeviceType
 """.split()
 OF_MODULES = ["_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks", "_load_state_dict_pre_hooks"]
 OF_SCHEDULERS = ["_last_lr", "_schedulers", "optimizer.step._wrapped_by_lr_sched", "optimizer._opt_called"]
@@ -427,9 +428,16 @@ def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: ti
 # For the plan's hollow device
 
 
-def add_python_device(name: str, module: Any) -> None:
-    vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False)
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+def add_python_device(name: str, module: Any, on_use: Callable[[], None]) -> None:
+    """torch calls `on_use` whenever it asks for the device's type."""
+
+    class Guard(torch._C._acc.DeviceGuard):
+        def type_(self) -> Any:
+            on_use()
+            return torch._C._autograd.DeviceType.PrivateUse1
+
+    vars(module).update(_initialized=True, _is_in_bad_fork=lambda: False, guard=Guard())
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module, device_guard=module.guard)
 
 
 def fake_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -51,12 +51,12 @@ def _figures(options: argparse.Namespace) -> dict[str, Any]:
     from . import device
     from .changes import changes_to_fit
     from .job import Job, find_source
-    from .trace import trace
+    from .trace import best_plan
 
     config = read(options.config)
     device.install()
     job = Job(find_source(options.model), config, options.gpus, options.tokens, options.lora, options.checkpointing)
-    (settled, notes), found = job.settled(), trace(job)
+    (settled, notes), found = job.settled(), best_plan(job)
     if found.untraced:
         notes.append(f"The model could not be traced, so the figures lack its activations: {found.untraced}")
     if found.guess:
@@ -78,9 +78,10 @@ def _figures(options: argparse.Namespace) -> dict[str, Any]:
         figures["device"]["activations"] = figures["host"]["activations"] = None
     if options.gpu_memory:
         fits = found.peak <= (limit := int(options.gpu_memory * 2**30))
-        changes = [] if fits else changes_to_fit(job, limit)
+        changes, after = ([], found) if fits else changes_to_fit(job, found, limit)
         figures["fits"] = None if fits and found.untraced else fits
-        figures["changes"] = [{"change": text, **after.bytes, "fits": after.peak <= limit} for text, after in changes]
+        figures["changes"] = changes
+        figures["with_changes"] = {place: kinds["peak"] for place, kinds in after.bytes.items()}
     return figures
 
 
@@ -104,21 +105,19 @@ def _words(figures: dict[str, Any], options: argparse.Namespace) -> str:
 
 
 def _verdict(figures: dict[str, Any], gib: float) -> list[str]:
-    changes = figures["changes"]
-    peak = (changes[-1] if changes else figures)["device"]["peak"]
-    if figures["fits"] is False:
-        lines = [f"It does not fit in {gib:g} GiB."]
-        if changes:
-            outcome = "make it fit" if changes[-1]["fits"] else "lower the peak, but not enough"
-            lines[0] += f" These changes together {outcome}, the cheapest in speed first:"
-        for each in changes:
-            lines.append(f"{size(each['device']['peak']):>12}  with {each['change']}")
-            lines[-1] += f" ({size(each['host']['peak'])} on the host)" * ("offload" in each["change"])
+    (peak, on_host), limit = figures["with_changes"].values(), int(gib * 2**30)
+    lacks = " without its activations" * (figures["device"]["activations"] is None)
+    if figures["fits"] is not False:
+        lines = [f"It fits in {gib:g} GiB{lacks}, with {size(limit - peak)} to spare."]
     else:
-        subject = "It fits" if figures["fits"] else "Without its activations it fits"
-        lines = [f"{subject} in {gib:g} GiB, with {size(int(gib * 2**30) - peak)} to spare."]
-    if peak > gib * 2**30:
+        lines = [f"It does not fit in {gib:g} GiB."]
+    if changes := figures["changes"]:
+        outcome = f"make it fit{lacks}" if peak <= limit else "lower the peak, but not enough"
+        lines[0] += f" These changes together {outcome}, the cheapest in speed first:"
+        lines += [f"  {change}" for change in changes]
+        lines.append(f"The peak is then {size(peak)} on the GPU, and {size(on_host)} on the host.")
+    if peak > limit:
         lines.append("What is left is fewer tokens, --lora, more GPUs or larger ones.")
-    elif peak > _TIGHT * gib * 2**30:
+    elif peak > _TIGHT * limit:
         lines.append("That is tight: CUDA, NCCL and the allocator's gaps take memory too.")
     return lines

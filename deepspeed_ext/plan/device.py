@@ -1,5 +1,6 @@
 """Makes the hollow device known to torch, DeepSpeed and our kernels, as one GPU of many. It cannot be undone."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib
@@ -23,11 +24,12 @@ _FUSED = """
     copy_ index.Tensor native_layer_norm native_group_norm convolution convolution_backward silu_backward mish_backward
 """.split()
 _libraries: list[torch.library.Library] = []  # their kernels last as long as they do
+taken_errors: list[Exception] = []
 
 
 def install() -> None:
     _torch.check(_torch.FOR_THE_PLAN)
-    _torch.add_python_device(DEVICE, device_module())
+    _torch.add_python_device(DEVICE, device_module(), _take_pending_error)
     torch.accelerator.synchronize = constant(None)
     vars(torch)["Event"] = _Event
     torch.autograd.set_multithreading_enabled(False)
@@ -56,6 +58,14 @@ def join_ranks(ranks: int) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     dist.Backend.register_backend("fake", _torch.fake_backend, devices=["cpu", DEVICE])
     dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
+
+
+def _take_pending_error() -> None:
+    """When a hook raises, autograd calls the device with that error still set, which would abort the process."""
+    try:
+        ctypes.pythonapi.Py_IsInitialized()  # any such call raises it
+    except Exception as error:
+        taken_errors.append(error)
 
 
 def _kernel(*args: Any, **kwargs: Any) -> None:

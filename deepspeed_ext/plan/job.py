@@ -25,6 +25,7 @@ _HOLD_NO_MEMORY = """
     scheduler steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard wandb csv_monitor comet
     flops_profiler comms_logger timers checkpoint log_level dataloader_drop_last
 """.split()
+_MEDIA = {"pixel_values": "images", "input_features": "sound", "input_values": "sound"}
 _OFFLOADS = ("offload_optimizer", "offload_param")
 Loss = Callable[[Any], torch.Tensor]  # of an engine
 
@@ -45,9 +46,13 @@ class Job:
     @property
     def rows(self) -> int:
         """The config's, or as few as the model's context allows."""
-        rows = self.config.get("train_micro_batch_size_per_gpu")
+        rows, total = (self.config.get(key) for key in ("train_micro_batch_size_per_gpu", "train_batch_size"))
+        steps = self.config.get("gradient_accumulation_steps", 1)
+        if rows is None and isinstance(total, int) and isinstance(steps, int):
+            rows = total // max(steps * self.gpus, 1)
         if not isinstance(rows, int) or rows < 1:
-            rows = -(-self.tokens // max(getattr(self.text_config, "max_position_embeddings", 0) or self.tokens, 1))
+            limits = (getattr(self.text_config, key, 0) for key in ("max_position_embeddings", "max_target_positions"))
+            rows = -(-self.tokens // max(next(filter(None, limits), self.tokens), 1))
         return min(rows, self.tokens)
 
     @property
@@ -72,6 +77,12 @@ class Job:
             notes.append(f"The plan leaves out the config's {listing(left_out)}.")
         if getattr(self.source, "quantization_config", None):
             notes.append("The weights are counted unquantized.")
+        takes = {} if callable(self.source) else inspect.signature(_class_of(self.source).forward).parameters
+        if media := sorted({_MEDIA[name] for name in takes if name in _MEDIA and not self._sound_shape}):
+            notes.append(
+                f"The batch has no {' or '.join(media)}, so their encoder's activations and gathered weights are left "
+                "out. MODULE:FUNCTION can give a batch that has them."
+            )
         return config, notes
 
     def build(self, device: str) -> tuple[nn.Module, configs.Config, Loss]:
@@ -82,7 +93,7 @@ class Job:
                 raise ArgumentError(
                     f"The function must return a model, or it and a batch, not a {type(made).__name__}."
                 )
-            inputs = self._token_ids(model) if inputs is None else inputs
+            inputs = self._batch_for(model) if inputs is None else inputs
             width = getattr(getattr(model, "config", None), "hidden_size", None) or _width_of(model)
             width = getattr(self.text_config, "hidden_size", width)
             if self.checkpointing:
@@ -97,6 +108,13 @@ class Job:
         is_enabled = functools.partial(configs.is_enabled, self.settled()[0])
         return torch.bfloat16 if is_enabled("bf16", "bfloat16") else torch.half if is_enabled("fp16") else torch.float
 
+    @property
+    def _sound_shape(self) -> tuple[int, int, int] | None:
+        """Whisper's kind always hears 30 seconds, and the tokens are its transcript."""
+        if getattr(self.source, "model_type", None) != "whisper":
+            return None
+        return self.rows, self.source.num_mel_bins, 2 * self.source.max_source_positions
+
     def _call_function(self) -> Any:
         required = [each for each in inspect.signature(self.source).parameters.values() if each.default is each.empty]
         return self.source(self.tokens) if required else self.source()
@@ -104,13 +122,14 @@ class Job:
     def _from_config(self) -> nn.Module:
         return _class_of(self.source)(self.source).to(self.dtype)
 
-    def _token_ids(self, model: nn.Module) -> Any:
-        ids = torch.ones(self.rows, self.length, dtype=torch.long)
-        if not hasattr(model, "config") or "input_ids" not in (takes := inspect.signature(model.forward).parameters):
+    def _batch_for(self, model: nn.Module) -> Any:
+        ids, takes = torch.ones(self.rows, self.length, dtype=torch.long), inspect.signature(model.forward).parameters
+        main = {"input_features": torch.empty(self._sound_shape)} if self._sound_shape else {"input_ids": ids}
+        if not hasattr(model, "config") or not main.keys() <= takes.keys():
             return ids
         has_labels = any(_TAKES_LABELS.search(type(module).__name__) for module in model.modules())
         optional = {"labels": ids if has_labels else None, "use_cache": False}
-        return {"input_ids": ids} | {name: value for name, value in optional.items() if name in takes}
+        return main | {name: value for name, value in optional.items() if name in takes}
 
     def _placed(self, inputs: Any, device: str) -> Any:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs

@@ -34,8 +34,8 @@ class Allocation:
     place: str
     size: int
     kind: str
-    padding: int = 0
-    is_guess: bool = False  # integers that come from floats, of which most are never computed
+    padding: int
+    is_guess: bool  # whether its values were never computed, or come from such
 
 
 class Ledger:
@@ -55,7 +55,7 @@ class Ledger:
         size = dtype.itemsize * (1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True)))
         flat = torch.frombuffer(pages := mmap.mmap(-1, size, flags=_FLAGS), dtype=dtype)
         padding = (1 << (size - 1).bit_length()) - size if is_pinned else 0  # torch rounds those up to a power of two
-        allocation = self.live[flat.data_ptr()] = Allocation(place, size, self.kind, padding)
+        allocation = self.live[flat.data_ptr()] = Allocation(place, size, self.kind, padding, dtype.is_floating_point)
         self._history.append((allocation, 1))
         weakref.finalize(pages, self._free, flat.data_ptr(), allocation).atexit = False
         return seen_on(place, flat.as_strided(shape, strides))

@@ -29,7 +29,7 @@ _LIBRARIES = (
     contextlib.__file__,
     *(f"{Path(file).parent}/" for file in (torch.__file__, deepspeed.__file__, _torch.__file__)),
 )
-guesses: list[str] = []  # the lines at which a forward pass has depended on floats
+guesses: list[str] = []  # the lines at which a forward pass has depended on weights or data
 
 
 class _Shape(NamedTuple):
@@ -76,7 +76,8 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     if operator is aten.topk.default:  # a router, which at its best spreads the tokens evenly
         choices = args[0].size(args[2] if len(args) > 2 else -1)
         _on_host(fresh[1]).copy_(torch.arange(fresh[1].numel(), device="cpu").view(fresh[1].shape) % choices)
-    _pass_on_guesses(tensors, fresh)
+    if tensors:
+        _mark_guesses(fresh, tensors, values is not None)
     return results
 
 
@@ -86,7 +87,7 @@ class HollowHost(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = list(_tensors_in((*args, *kwargs.values())))
-        if any(map(_torch.overrides_operators, tensors)):
+        if any(type(tensor) in types and _torch.overrides_operators(tensor) for tensor in tensors):  # it goes first
             return NotImplemented
         is_ours = (
             operator.namespace == "aten" and not _changes_no_values(operator) and _is_for_the_host(tensors, kwargs)
@@ -122,10 +123,10 @@ def _write(
         shapes = _describe(_on_meta(operator, args, kwargs))
         for out, made in zip(written, _tensors_in([_allocate(shapes, place)]), strict=False):
             out.set_(made)  # type: ignore[call-overload]
-    if _is_cheap(tensors, written):
+    if is_cheap := _is_cheap(tensors, written):
         with contextlib.suppress(RuntimeError, IndexError):
             _compute(operator, args, kwargs)
-    _pass_on_guesses(tensors, written)
+    _mark_guesses(written, [] if operator is aten.fill_.Scalar else tensors, is_cheap)
 
 
 def _is_cheap(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
@@ -177,13 +178,13 @@ def _allocate(shapes: Any, place: str, is_pinned: bool = False) -> Any:
 
 
 def _has_guesses(tensors: list[torch.Tensor]) -> bool:
-    return any(t.is_floating_point() or ((found := LEDGER.find(t)) and found.is_guess) for t in tensors)
+    return any(found.is_guess if (found := LEDGER.find(t)) else t.is_floating_point() for t in tensors)
 
 
-def _pass_on_guesses(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+def _mark_guesses(outputs: list[torch.Tensor], inputs: list[torch.Tensor], is_computed: bool) -> None:
     for output in outputs:
-        if not output.is_floating_point() and (found := LEDGER.find(output)):
-            found.is_guess = _has_guesses(inputs)
+        if found := LEDGER.find(output):
+            found.is_guess = (output.is_floating_point() and not is_computed) or _has_guesses(inputs)
 
 
 def _note_read(tensors: list[torch.Tensor]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import multiprocessing
+import signal
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -20,6 +21,7 @@ from . import device, operators
 from .job import Job, Loss
 from .ledger import LEDGER
 
+_MOST_SECONDS = 15  # of the processor's time, for one forward and backward pass
 _jobs: list[Job] = []  # a forked process finds its job here, since the user's function need not pickle
 
 
@@ -40,15 +42,16 @@ class _Untraceable(DeepSpeedExtError):
     """A forward or backward pass has failed."""
 
 
-def trace(job: Job) -> Plan:
-    _jobs[:] = [job]
+def best_plan(job: Job) -> Plan:
     try:
-        return _in_a_process(None)
+        return trace(job, None)
     except _Untraceable as error:
-        return _in_a_process(str(error))
+        return trace(job, str(error))
 
 
-def _in_a_process(untraced: str | None) -> Plan:
+def trace(job: Job, untraced: str | None) -> Plan:
+    """With a reason why the model cannot be traced, it leaves out the activations."""
+    _jobs[:] = [job]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         try:
             return process.submit(_trace, untraced).result()
@@ -68,21 +71,20 @@ def _trace(untraced: str | None) -> Plan:
         with _explained("DeepSpeed refuses this model and config"):
             trained = [param for param in model.parameters() if param.requires_grad]
             engine = initialize(model=model, model_parameters=trained, config=config)[0]
-        _update(engine, loss_of)  # which makes the optimizer's state, and shows stage 3 what to prefetch
+        _update(engine, loss_of, 1)  # which makes the optimizer's state, and shows stage 3 what to prefetch
     gc.collect()
     LEDGER.forget_history()
-    _update(engine, loss_of)
+    _update(engine, loss_of, min(engine.gradient_accumulation_steps(), 2))  # a longer window holds no more
     counts = sum(numel for numel, _ in sizes), sum(numel for numel, trains in sizes if trains)
     return Plan(LEDGER.peaks(), *counts, next(iter(operators.guesses), None), untraced)
 
 
-def _update(engine: Any, loss_of: Loss) -> None:
-    """From its second micro-batch on, a window holds no more."""
-    for is_last in [False, True] if engine.gradient_accumulation_steps() > 1 else [True]:
-        engine.set_gradient_accumulation_boundary(is_last)
+def _update(engine: Any, loss_of: Loss, micro_batches: int) -> None:
+    for number in range(1, micro_batches + 1):
+        engine.set_gradient_accumulation_boundary(number == micro_batches)
         LEDGER.kind = "activations"
         with _explained("", _Untraceable):
-            engine.backward(loss_of(engine))
+            _forward_and_backward(engine, loss_of)
         LEDGER.kind = "buffers"
         _label(engine)
         with _explained("The update could not be traced"), operators.HollowHost():
@@ -90,6 +92,20 @@ def _update(engine: Any, loss_of: Loss) -> None:
     if engine.skipped_steps:
         raise DeepSpeedExtError("The update could not be traced: the engine skipped it.")
     _label(engine)
+
+
+def _forward_and_backward(engine: Any, loss_of: Loss) -> None:
+    def give_up(*unused: Any) -> None:
+        raise DeepSpeedExtError(f"one pass takes over {_MOST_SECONDS} seconds, as with a loop over the tokens")
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS, 1)
+    try:
+        engine.backward(loss_of(engine))
+    except SystemError as error:
+        raise next(iter(device.taken_errors), error) from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _label(engine: Any) -> None:

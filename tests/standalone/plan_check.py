@@ -27,6 +27,7 @@ import deepspeed_ext
 from deepspeed_ext import cli
 
 TOLERANCE = 0.05
+LINEAR = torch.nn.functional.linear
 OFFLOADS = ["offload_optimizer", "offload_param"]
 ZERO = [(0, 0), (1, 0), (2, 0), (3, 0), (2, 1), (3, 2), (3, 0), (1, 1), (3, 1)]  # the stage, and how much is offloaded
 
@@ -75,6 +76,7 @@ def describe(seed):
 def measured(seed):
     """On a rank of the simulated device."""
     model_config, config, options = draw(seed)
+    torch.nn.functional.linear = LINEAR  # as in a new process: DeepSpeed's own outlasts an engine at stage 3
     gc.collect()
     before = torch.accelerator.memory_allocated()
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""The package, installed outside the checkout in each way that users install it, passes `deepspeed-ext verify`."""
+"""The package, installed outside the checkout in each way that users install it, does `verify`, `plan` and `run`."""
 
 import json
 import shutil
@@ -43,7 +43,7 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.parametrize("package", [wheel, *(pytest.param(each, marks=pytest.mark.long) for each in (sdist, git_url))])
-def test_verify_passes(package, site, tmp_path):
+def test_the_commands_work(package, site, tmp_path):
     (source := tmp_path / "source").mkdir()
     for name in ("deepspeed_ext", "csrc", "setup.py", "pyproject.toml", "README.md"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)

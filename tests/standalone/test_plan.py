@@ -36,6 +36,9 @@ uses_numpy = lambda: Own(lambda x: x.detach().numpy())
 crashes = lambda: Own(lambda x: os._exit(1))
 with_batch = lambda tokens: (nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), torch.randn(tokens, 512))
 no_model = lambda: 3
+fails_in_backward = lambda: Own(lambda x: x.register_hook(lambda grad: 1 / 0) and x)
+loops = lambda: Own(lambda x: [x for _ in iter(int, 1) if False])
+masks = lambda: Own(lambda x: x * bool(torch.ones(4, device=x.device).bool().all()))
 """
 
 
@@ -94,8 +97,8 @@ def test_offloaded_state_is_the_hosts_and_may_exceed_this_machines_memory(plan, 
 def test_the_changes_that_it_names_make_it_fit(plan):
     config = for_trainer(1) | {"train_micro_batch_size_per_gpu": 4}
     figures = plan(". --gpus=4 --tokens=8192 --gpu-memory=3.5 --json", config)
-    changes = [each["change"] for each in figures["changes"]]
-    assert figures["fits"] is False and [each["fits"] for each in figures["changes"]][-2:] == [False, True]
+    changes = figures["changes"]
+    assert figures["fits"] is False and figures["with_changes"]["device"] <= 3.5 * 2**30
     assert "1 row" in "".join(changes) and "offload_optimizer" in changes[-1]
     stage = 3 if '"stage": 3' in changes else 2 if '"stage": 2' in changes else 1
     config = for_trainer(stage, offload_optimizer={"device": "cpu", "pin_memory": True})
@@ -114,7 +117,15 @@ def test_a_function_may_give_its_own_batch(plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "cause"), [("uses_numpy", "(at own.py:14)"), ("crashes", "crashed")])
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("uses_numpy", "(at own.py:14)"),
+        ("crashes", "crashed"),
+        ("fails_in_backward", "ZeroDivisionError: division by zero (at own.py:18)"),
+        pytest.param("loops", "takes over 15 seconds", marks=pytest.mark.long),
+    ],
+)
 def test_what_cannot_be_traced_is_named_and_still_gets_its_state(plan, model, cause):
     figures = plan(f"own:{model} --gpus=4 --tokens=64 --gpu-memory=1 --json")
     assert "could not be traced" in figures["notes"][0] and cause in figures["notes"][0]
@@ -125,6 +136,26 @@ def test_what_cannot_be_traced_is_named_and_still_gets_its_state(plan, model, ca
 @pytest.mark.slow
 def test_a_forward_that_depends_on_values_is_named(plan):
     assert "depends on values at own.py:13" in plan("own:selects --gpus=4 --tokens=64")
+    assert plan("own:masks --gpus=4 --tokens=64 --json")["notes"] == []
+
+
+@pytest.mark.slow
+def test_whisper_gets_its_sound_and_a_missing_image_is_named(plan, tmp_path):
+    whisper = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"], "vocab_size": 51865}
+    (tmp_path / "config.json").write_text(json.dumps(whisper))
+    figures = plan(". --gpus=2 --tokens=8 --json")
+    assert figures["notes"] == [] and figures["device"]["activations"] > 4 * 1500 * 1536 * 2  # the encoder's MLPs
+    llava = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"], "text_config": LLAMA}
+    (tmp_path / "config.json").write_text(json.dumps(llava))
+    assert "The batch has no images" in plan(". --gpus=2 --tokens=8", for_trainer(2))
+
+
+@pytest.mark.slow
+def test_the_rows_follow_from_the_whole_batch(plan):
+    job = plan("own:masks --gpus=4 --tokens=64 --json", {"train_batch_size": 32, "gradient_accumulation_steps": 2})[
+        "job"
+    ]
+    assert (job["rows"], job["length"], job["accumulation"]) == (4, 16, 2)
 
 
 @pytest.mark.slow
