@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._torch import version_of
+from .._torch import version_of, without_function_modes
 from ..comm.ops import Vote
 from ..errors import RankMismatchError, UnsupportedError
 from ..gradients.param_index import ParamIndex
@@ -151,6 +151,10 @@ class ModelChanges:
             if param.dtype != dtype:
                 name = self._stage.masters.parts[param].layout.name
                 return f"{name} has been cast from {dtype} to {param.dtype} since initialize. {REBUILD}"
+        with without_function_modes():  # torch would look for an override at each attribute of a lazy parameter
+            wide = next((each for each in self._window.layouts if each.param.dtype is torch.float64), None)
+        if wide is not None and self._window.comm.kernels.native:
+            return f"{wide.name} is now float64, which the kernels that initialize chose do not take. {REBUILD}"
         return ""
 
     def _shared(self) -> str:

@@ -58,6 +58,14 @@ def test_stage_0_follows_a_cast_and_a_replaced_parameter():
     assert not torch.equal(weights(engine)["first.weight"], before)
 
 
+@pytest.mark.parametrize("setup", [Setup(0), Setup(3, persist_below=0)], ids=str)
+def test_a_cast_to_float64_gets_a_named_error(setup):
+    engine = train(setup.engine(), 1)
+    engine.module.double()
+    with pytest.raises(deepspeed_ext.DeepSpeedExtError, match=r"is now float64.*initialize again"):
+        train(engine, 1)
+
+
 def test_hooks_added_after_initialize_still_find_grad():
     engine, seen = Setup(2).engine(), []
     for param in engine.module.blocks.parameters():
