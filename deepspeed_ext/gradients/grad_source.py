@@ -176,6 +176,8 @@ class GradValues(GradientReader):
         self.forget([layout])
 
     def replace(self, layout: ShardLayout, whole: torch.Tensor) -> None:
+        if self._reducer.reduced.factor != 1:  # divided by that, the values could overflow a store of 16 bits
+            self.agree_on_edit("safe_set_full_grad()", [layout], [], Vote.NONE)
         self._window.replace({layout: whole})
 
     def _store_of(self, layout: ShardLayout) -> torch.Tensor:

@@ -350,6 +350,33 @@ def test_the_model_its_optimizer_and_the_scheduler_are_prepared_one_by_one(stage
     setup.twin().train(2).assert_weights(model)
 
 
+@pytest.mark.parametrize(("stage", "loader_first"), [(1, True), (2, False), (3, False)])
+def test_an_automatic_batch_size_comes_from_a_loader_in_any_call_up_to_the_optimizers(stage, loader_first):
+    accelerator = accelerator_for(Setup(stage), train_micro_batch_size_per_gpu="auto", train_batch_size="auto")
+    loaders = [torch.utils.data.DataLoader(range(12), batch_size=3)]
+    if loader_first:
+        accelerator.prepare(loaders.pop())
+    model = accelerator.prepare(seeded(Net))
+    results = accelerator.prepare(sgd(model.parameters()), *loaders)
+    harness._engines.append(model)
+    train(accelerator, model, results[0] if loaders else results, [0])
+    assert (model.train_micro_batch_size_per_gpu(), model.train_batch_size()) == (3, 6)
+    Setup(stage).twin().train(1).assert_weights(model)
+
+
+def test_safe_set_full_grad_after_clipping_does_not_overflow():
+    (accelerator, model, optimizer), twin = prepared(Setup(2, "fp16")), Setup(2, "fp16").twin()
+    accelerator.backward(model(batch(0)))
+    twin.backward(0)
+    for tools, params in ((accelerator, model.parameters()), (nn.utils, twin.params.values())):
+        tools.clip_grad_norm_(params, 0.001)
+    safe_set_full_grad(model.module.gain, twin.params["gain"].grad.fill_(2) * model.optimizer.loss_scale)
+    assert_grads_like(twin, model.module)
+    optimizer.step()
+    twin.step()
+    twin.assert_weights(model)
+
+
 @pytest.mark.parametrize("stage", [0, 2])
 @pytest.mark.parametrize("by", ["norm", "value"])
 def test_an_overflow_skips_the_update_and_the_scheduler(stage, by):
@@ -465,6 +492,7 @@ def weights_of(model):
     ("setup", "how"),
     [
         (Setup(3, gas=2), "one call"),
+        (Setup(2, gas=2), "models first"),
         *(pytest.param(Setup(stage, gas=2), "one optimizer", marks=pytest.mark.slow) for stage in (0, 2, 3)),
         *(pytest.param(setup, "two calls", marks=pytest.mark.slow) for setup in (Setup(1, gas=2), Setup(2, "fp16", 2))),
     ],
@@ -477,6 +505,9 @@ def test_one_loss_trains_two_models_and_they_resume(setup, how, shared_path):
         if how == "one optimizer":
             *models, optimizer = accelerator.prepare(first, second, sgd([*first.parameters(), *second.parameters()]))
             optimizers = [optimizer]
+        elif how == "models first":
+            models = accelerator.prepare(first, second)
+            optimizers = accelerator.prepare(sgd(second.parameters()), sgd(first.parameters()))
         elif how == "one call":
             *models, a, b = accelerator.prepare(first, second, sgd(second.parameters()), sgd(first.parameters()))
             optimizers = [a, b]

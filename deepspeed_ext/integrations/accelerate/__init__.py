@@ -22,6 +22,7 @@ from .prepare import prepare, whole_state_dict
 _OF_PACKAGE = """
     Accelerator.backward Accelerator.accumulate Accelerator.clip_grad_norm_ Accelerator.clip_grad_value_
     Accelerator.get_state_dict Accelerator.sync_gradients Accelerator.deepspeed_plugin DeepSpeedPlugin.is_auto
+    Accelerator.split_batches DeepSpeedPlugin.is_train_batch_min
     utils.deepspeed.map_pytorch_optim_to_deepspeed""".split()
 _OF_ACCELERATOR = "deepspeed_engine_wrapped _models _optimizers _custom_objects".split()
 _routed: list[str] = []  # empty unless `patch()` is in force

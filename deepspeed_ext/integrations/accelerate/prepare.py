@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import DummyOptim
 from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from ...errors import UnsupportedError
 from ...log import warn
@@ -24,6 +25,7 @@ from .loop import Loop, loop_of
 _AUTO_FOR_EACH_OPTIMIZER = """
     gradient_clipping optimizer.params.lr optimizer.params.weight_decay scheduler.params.warmup_max_lr
     scheduler.params.warmup_num_steps scheduler.params.total_num_steps""".split()
+_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 class Together(torch.nn.ModuleList):
@@ -56,7 +58,8 @@ class _Weights:
 def prepare(accelerator: Any, stock: Callable[..., Any], *args: Any, device_placement: Any = None) -> Any:
     if device_placement is not None:
         return stock(*args, device_placement=device_placement)
-    if (earlier := _prepared_without_optimizer(args)) is not None:
+    _batch_sizes(accelerator).update(each.batch_size for each in args if isinstance(each, DataLoader))
+    if earlier := _prepared_without_optimizer(args):
         results = _prepare_again(accelerator, stock, earlier, args)
     elif any(isinstance(each, torch.nn.Module) for each in args):
         results = _prepare_models(accelerator, stock, args)
@@ -73,30 +76,34 @@ def _prepare_others(accelerator: Any, stock: Callable[..., Any], args: tuple[Any
     return [accelerator.prepare_scheduler(each) if isinstance(each, LRScheduler) else each for each in results]
 
 
-def _prepared_without_optimizer(args: tuple[Any, ...]) -> Any:
-    """The engine that an earlier call has made of the model which one of these optimizers trains."""
+def _prepared_without_optimizer(args: tuple[Any, ...]) -> list[Any]:
+    """The engines that earlier calls have made of the models which these optimizers train."""
     models = (each for each in args if isinstance(each, torch.nn.Module) and not isinstance(each, Engine))
-    held = {key for each in args if _is_optimizer(each) for key in _held_by(each)}
-    held -= {id(param) for model in models for param in model.parameters()}
-    found = [each for each in live_engines() if not held.isdisjoint(map(id, each.module.parameters()))]
-    if len({each.module for each in found}) > 1 and not any(each.basic_optimizer for each in found):
-        raise UnsupportedError("Models that one optimizer trains must come in the same call of prepare() as it does.")
-    return found[-1].engine if found and found[-1].basic_optimizer is None else None
+    given, earlier = {id(param) for model in models for param in model.parameters()}, []
+    for held in (_held_by(each) - given for each in args if _is_optimizer(each)):
+        found = [each for each in live_engines() if not held.isdisjoint(map(id, each.module.parameters()))]
+        if len({each.module for each in found}) > 1 and not any(each.basic_optimizer for each in found):
+            raise UnsupportedError("Models that one optimizer trains must come in one call of prepare() with it.")
+        earlier += [each.engine for each in found[-1:] if each.basic_optimizer is None]
+    return list(dict.fromkeys(earlier))
 
 
-def _prepare_again(accelerator: Any, stock: Callable[..., Any], earlier: Any, args: tuple[Any, ...]) -> list[Any]:
+def _prepare_again(accelerator: Any, stock: Callable[..., Any], earlier: list[Any], args: tuple[Any, ...]) -> list[Any]:
     """An engine is built with its optimizer. The program holds the earlier one, so that becomes another name for it."""
-    model, others = earlier.module, [each for each in args if each is not earlier]
-    accelerator._models[:] = [each for each in accelerator._models if each is not earlier]
+    models, others = [each.module for each in earlier], [each for each in args if each not in earlier]
+    accelerator._models[:] = [each for each in accelerator._models if each not in earlier]
     saved = accelerator._custom_objects
-    saved[:] = [each for each in saved if not (isinstance(each, _Weights) and each.model is model)]
-    earlier.destroy()
-    engine, *prepared = prepare(accelerator, stock, model, *others)
-    earlier.__class__, earlier.__dict__ = type(engine), vars(engine)
-    vars(engine)["deepspeed_ext_names"] = engine, earlier  # the end of either would destroy both
+    saved[:] = [each for each in saved if not (isinstance(each, _Weights) and each.model in models)]
+    for each in earlier:
+        each.destroy()
+    prepared = _prepare_models(accelerator, stock, (*models, *others))
+    for each in earlier:
+        engine = prepared.pop(0)
+        each.__class__, each.__dict__ = type(engine), vars(engine)
+        vars(engine)["deepspeed_ext_names"] = engine, each  # the end of either would destroy both
     if (loop := loop_of(accelerator)) is not None:
         loop.is_prepared_in_parts = True
-    return [earlier if each is earlier else prepared.pop(0) for each in args]
+    return [each if each in earlier else prepared.pop(0) for each in args]
 
 
 def _prepare_models(accelerator: Any, stock: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
@@ -179,6 +186,7 @@ def _prepare_one(accelerator: Any, stock: Callable[..., Any], model: Any, others
     try:
         with (
             _for_inference(accelerator) if is_for_inference else _with_own_autos(plugin) as autos,
+            _with_batch_size(accelerator, others),
             replaced(accelerate.accelerator, map_pytorch_optim_to_deepspeed=_keep),
         ):
             prepared = stock(model, *others)
@@ -213,6 +221,29 @@ def _with_own_autos(plugin: Any) -> Iterator[list[str]]:
             block[name] = "auto"
     yield (autos := [key for key in _AUTO_FOR_EACH_OPTIMIZER if plugin.is_auto(key)])
     vars(plugin)["deepspeed_ext_filled_in"] = {key: plugin.get_value(key) for key in autos}
+
+
+def _batch_sizes(accelerator: Any) -> set[int | None]:
+    """Of the data loaders that it has been given."""
+    return vars(accelerator).setdefault("deepspeed_ext_batch_sizes", set())
+
+
+@contextlib.contextmanager
+def _with_batch_size(accelerator: Any, others: list[Any]) -> Iterator[None]:
+    """accelerate takes "auto" from a loader in the same call. An earlier one does too, and inference needs none."""
+    plugin, config = accelerator.deepspeed_plugin, accelerator.deepspeed_plugin.deepspeed_config
+    before = {}
+    if plugin.is_auto(_BATCH_SIZE) and not any(isinstance(each, DataLoader) for each in others):
+        if "optimizer" not in config and not any(map(_is_optimizer, others)):
+            before = {key: config.get(key, "auto") for key in (_BATCH_SIZE, "train_batch_size")}
+            config.update({_BATCH_SIZE: 1, "train_batch_size": "auto"})
+        elif sizes := list(filter(None, _batch_sizes(accelerator))):
+            size = min(sizes) if plugin.is_train_batch_min else max(sizes)
+            config[_BATCH_SIZE] = size // accelerator.num_processes if accelerator.split_batches else size
+    try:
+        yield
+    finally:
+        config.update(before)
 
 
 @contextlib.contextmanager
