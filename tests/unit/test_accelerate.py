@@ -563,9 +563,8 @@ def test_a_gan(setup, generator_first):
     assert_pair_like(twin, models)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_teacher_and_a_loss_need_no_optimizer(stage, shared_path):
-    setup = Setup(stage)
+@pytest.mark.parametrize("setup", [Setup(2), Setup(2, "bf16"), Setup(3)], ids=str)
+def test_a_teacher_and_a_loss_need_no_optimizer(setup, shared_path):
     accelerator, (teacher, student), twin = accelerator_for(setup), seeded(pair), setup.twin(pair)
     teacher, criterion, student, optimizer = accelerator.prepare(
         teacher.requires_grad_(False), nn.MSELoss(), student, sgd(student.parameters())
@@ -584,7 +583,7 @@ def test_a_teacher_and_a_loss_need_no_optimizer(stage, shared_path):
     teacher.module.first.weight.zero_()
     accelerator.load_state(shared_path)
     assert_pair_like(twin, [teacher, student])
-    assert accelerator.deepspeed_config["zero_optimization"]["stage"] == stage
+    assert accelerator.deepspeed_config["zero_optimization"]["stage"] == setup.stage
 
 
 def test_two_optimizers_for_one_model_are_refused():

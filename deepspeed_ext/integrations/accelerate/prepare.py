@@ -122,10 +122,11 @@ def _prepare_models(accelerator: Any, stock: Callable[..., Any], args: tuple[Any
 
 
 def _save_untrained_as_weights(accelerator: Any) -> None:
-    """DeepSpeed cannot save a stage-3 engine with no optimizer, so `save_state` would fail on a teacher."""
+    """At stage 3 and in bf16, DeepSpeed gives a teacher a stand-in for an optimizer, on which `save_state` fails."""
     trained = [engine.module for engine in accelerator._models if getattr(engine, "basic_optimizer", None)]
     for engine in list(accelerator._models) if loop_of(accelerator) else ():
-        if getattr(engine, "checkpoint_engine", True) is None and engine.module not in trained:
+        has_stand_in = getattr(engine, "basic_optimizer", True) is None and engine.optimizer is not None
+        if has_stand_in and engine.module not in trained:
             accelerator._models.remove(engine)
             accelerator.register_for_checkpointing(_Weights(engine.module))
 
