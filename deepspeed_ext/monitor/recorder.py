@@ -53,6 +53,7 @@ class Sources(NamedTuple):
 
     optimizer: torch.optim.Optimizer
     held_bytes: Callable[[], Bytes]
+    gathered_weights: Callable[[], list[torch.Tensor]]
 
 
 class _Begun(NamedTuple):
@@ -85,12 +86,13 @@ class Recorder:
         self.samples = SampleWatch(settings, window) if settings.samples else None
         self._begun: _Begun | None = None
         self._stopwatch, self._updates = Stopwatch(window.comm.device), 0  # since the last record
-        self._gauge = MemoryGauge(window.comm.device, sources.held_bytes)
+        self._gauge = MemoryGauge(window.comm.device, sources.held_bytes, sources.gathered_weights)
         window.phases.on_pass = self._stopwatch.follow_pass  # also one that `loss.backward()` begins
 
     @contextlib.contextmanager
     def measuring(self, phase: str) -> Iterator[None]:
-        in_use = self._gauge.in_use() if phase == "forward" and self.is_due(self._last_step + 1) else None
+        may_be_recorded = not self._last_step or self.is_due(self._last_step + 1)  # a resumed run's first may be
+        in_use = self._gauge.in_use() if phase == "forward" and may_be_recorded else None
         self._stopwatch.begin(phase)
         try:
             yield

@@ -72,14 +72,18 @@ class Stopwatch:
 class MemoryGauge:
     """Owns the last count of what the engine holds, and the most that a forward pass has left for backward."""
 
-    def __init__(self, device: torch.device, count: Callable[[], Bytes]) -> None:
-        self._device, self._count, self._process = device, count, psutil.Process()
+    def __init__(
+        self, device: torch.device, count: Callable[[], Bytes], gathered: Callable[[], list[torch.Tensor]]
+    ) -> None:
+        self._device, self._count, self._gathered, self._process = device, count, gathered, psutil.Process()
         self._held: Bytes = {}
         self._counts = self._counted_at = self._activations = 0
 
     def in_use(self) -> int:
+        """But for gathered weights, which stage 3 keeps for backward too."""
         on_cpu = self._device.type == "cpu"
-        return self._process.memory_info().rss if on_cpu else torch.accelerator.memory_allocated(self._device)
+        total = self._process.memory_info().rss if on_cpu else torch.accelerator.memory_allocated(self._device)
+        return total - sum(whole.nbytes for whole in self._gathered())
 
     def note_forward(self, in_use_before: int) -> None:
         self._activations = max(self._activations, self.in_use() - in_use_before)

@@ -79,6 +79,20 @@ class _Case:
             evidence = f"First at step {step}, in {nonfinite_places(places)}. Updates hit: {len(self.run.nonfinite)}."
             samples = [each for each in self.unusual if each.step == step and each.score == numpy.inf]
             yield Cause("NaN or Inf", evidence, samples=samples)
+        run = self.run
+        has_no_loss = numpy.isnan(run.losses) & numpy.isfinite(run.global_norms) & numpy.isfinite(run.rates).any(axis=1)
+        if not run.nonfinite and has_no_loss.any() and numpy.isfinite(run.losses).any():  # some programs give none
+            evidence = (
+                "The loss is not finite, though the gradients are, as when no token of a micro-batch has a label. "
+                f"The steps are {listing(run.steps[has_no_loss].tolist())}."
+            )
+            yield Cause("NaN or Inf", evidence)
+        if run.overflows > max(len(run.steps) / 2, FIRST_STEPS):
+            evidence = (
+                f"The fp16 loss scale overflowed in {run.overflows} of {len(run.steps)} recorded updates. Lower "
+                '"initial_scale_power", or use bf16.'
+            )
+            yield Cause("Most updates were skipped", evidence)
 
     def _claim(self, columns: Mask) -> list[str]:
         columns = columns & self._unnamed

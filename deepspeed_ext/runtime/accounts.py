@@ -9,7 +9,7 @@ import torch
 
 from ..gradients.phase import Phase
 from ..log import escaped, logger, size
-from ..training.memory import KINDS, expected_bytes, held_bytes, remedies
+from ..training.memory import KINDS, expected_bytes, has_two_moments, held_bytes, remedies
 from .parts import Training
 
 
@@ -32,6 +32,7 @@ def announce_start(engine: Any, overrides: Mapping[str, Any]) -> None:
         for place, kinds in expected_bytes(training.stage, training.window).items():
             if parts := [f"{kind} {size(count)}" for kind, count in kinds.items() if count]:
                 facts.append(f"this rank's {place} will hold about {size(sum(kinds.values()))} ({', '.join(parts)})")
+        facts[-1] += ", and the state that the optimizer makes" * (not has_two_moments(engine.basic_optimizer))
     if overrides:
         facts.append("`run` has set " + ", ".join(f"{key}={json.dumps(value)}" for key, value in overrides.items()))
     logger.getChild("start").warning("deepspeed_ext: %s.", escaped("; ".join(facts)))

@@ -24,7 +24,7 @@ from ..training.accumulation import Accumulation
 from ..training.adapter import EngineAdapter
 from ..training.direct_backward import DirectBackward
 from ..training.join import Join
-from ..training.memory import held_bytes
+from ..training.memory import gathered_weights, held_bytes
 from ..training.model_changes import ModelChanges
 from ..training.outside_tools import OutsideTools
 from ..training.receiver import TrainingReceiver
@@ -95,7 +95,8 @@ def build_training(
     trains = adapter.basic_optimizer is not None  # frameworks give a reference model the config of the trained one
     recorder = None
     if settings.monitor and adapter.basic_optimizer is not None:
-        sources = Sources(adapter.basic_optimizer, functools.partial(held_bytes, stage, window))
+        count = functools.partial(held_bytes, stage, window)
+        sources = Sources(adapter.basic_optimizer, count, lambda: gathered_weights(param_index.params.values()))
         recorder = Recorder(settings.monitor, window, param_index, sources)
     if recorder and torch.distributed.get_rank() == 0 and adapter.engine.monitor.enabled:
         recorder.listeners.append(lambda record: adapter.write_figures(record.step, record.figures()))

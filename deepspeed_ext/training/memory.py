@@ -1,6 +1,6 @@
 """What an engine holds on this rank, by kind. It reads only sizes, so it neither waits nor communicates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +8,11 @@ import torch
 from .._torch import without_dispatch
 from ..gradients.window import Window
 from ..zero3.params import is_partitioned
+from ..zero3.weight import WEIGHT
 from .stage import Stage
 
 KINDS = ("weights", "gradients", "optimizer", "buffers")
+_ADAMS = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
 Bytes = dict[str, dict[str, int]]  # under "device" and "host", then by kind
 
 
@@ -44,15 +46,27 @@ def held_bytes(stage: Stage, window: Window) -> Bytes:
 
 def expected_bytes(stage: Stage, window: Window) -> Bytes:
     """For a new engine: what it holds, the reduced gradients, and the two moments if its optimizer is an Adam."""
-    held, optimizer = held_bytes(stage, window), stage.adapter.basic_optimizer
+    held = held_bytes(stage, window)
     trained = [layout for layout in window.layouts if layout.param.requires_grad]
     if not any(kinds["gradients"] for kinds in held.values()):
         sizes = ((x.numel if x.replicated else x.stop - x.start) * x.accum_dtype.itemsize for x in trained)
         held["device"]["gradients"] = sum(sizes)
-    if optimizer is not None and "Adam" in type(optimizer).__name__ and not stage.state_tensors():
+    if has_two_moments(stage.adapter.basic_optimizer) and not stage.state_tensors():
         for master in stage.masters.flats or [layout.param for layout in trained]:
             held[_place_of(master, window)]["optimizer"] += 2 * master.nbytes
     return held
+
+
+def has_two_moments(optimizer: Any) -> bool:
+    """Of full size: the Adams of bitsandbytes and GaLore keep far less."""
+    kind = type(optimizer)
+    return kind.__name__ in _ADAMS and kind.__module__.startswith(("torch.", "deepspeed.", "apex."))
+
+
+def gathered_weights(params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The whole copies that stage 3 has at hand, also of parameters that look partitioned."""
+    weights = (weight for param in params if (weight := vars(param).get(WEIGHT)) is not None)
+    return [weight.whole for weight in weights if weight.whole is not None and not weight.is_its_partition]
 
 
 def remedies(zero_stage: int, held: Bytes) -> dict[str, str]:
@@ -82,6 +96,7 @@ def _tensors(stage: Stage, window: Window) -> Iterator[tuple[str, Any]]:
         yield "weights", getattr(param, "ds_secondary_tensor", None)
         if not is_partitioned(param):
             yield "weights" if getattr(param, "ds_persist", True) else "buffers", param
+    yield from (("buffers", whole) for whole in gathered_weights(params))
     yield from (("weights", buffer) for buffer in adapter.module.buffers())
     yield from (("optimizer", tensor) for tensor in (*masters, *stage.state_tensors()))
     yield from (("gradients", store) for store in stage.stores.values())

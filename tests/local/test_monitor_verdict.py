@@ -132,6 +132,21 @@ def test_a_sparse_update_that_the_sample_missed_is_not_known(read):
     assert not judge(read(records(**options, zero_fraction={"layers.3.mlp.weight": 0.99})).runs[0]).causes
 
 
+def test_a_loss_that_is_not_finite_is_a_cause_though_the_gradients_are(read):
+    (cause,) = judge(read(each | {"loss": None} if each["step"] == 9 else each for each in records()).runs[0]).causes
+    assert cause.title == "NaN or Inf" and cause.evidence.endswith("The steps are 9.")
+    assert not judge(read(each | {"loss": None} for each in records()).runs[0]).causes
+    older = {"loss": None, "lr": []}
+    assert not judge(read(each | older if each["step"] < 9 else each for each in records()).runs[0]).causes
+
+
+@pytest.mark.parametrize(("steps", "titles"), [(16, ["Most updates were skipped"]), (60, [])])
+def test_a_loss_scale_that_takes_most_of_the_run_to_fall_is_a_cause(steps, titles, read):
+    overflow = {"loss_scale_overflow": True, "global_norm": None}
+    history = read(each | overflow if each["step"] <= 16 else each for each in records(steps=steps))
+    assert [cause.title for cause in judge(history.runs[0]).causes] == titles
+
+
 def with_samples(records, worst, level=lambda step: 3.0):
     rng = random.Random(1)
     for record in records:

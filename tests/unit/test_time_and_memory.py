@@ -103,6 +103,34 @@ def test_on_an_accelerator_only_the_record_itself_waits(shared_path):
     assert record["memory"]["host"]["peak"] > 0
 
 
+def keeping_its_weights(**config):
+    zero = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 10**9}
+    return Setup(3).engine(lambda: nn.Sequential(*(square() for _ in range(4))), zero=zero, **config)
+
+
+@pytest.mark.skipif(DEVICE.type != "sim", reason="needs the simulated device")
+def test_gathered_weights_are_no_activations(shared_path):
+    monitor = {"path": str(path := shared_path / "grads.jsonl")}
+    engine = keeping_its_weights(ext={"monitor": monitor})
+    inputs = batch(0).randn(64, 256)
+    for _ in range(3):
+        engine.backward(engine(inputs).sum())
+        engine.step()
+    assert records_in(path)[-1]["memory"]["device"]["activations"] == pytest.approx(4 * inputs.nbytes, rel=0.02)
+
+
+def test_the_note_counts_gathered_weights_as_buffers():
+    engine = keeping_its_weights()
+    for _ in range(2):
+        engine.backward(engine(batch(0).randn(4, 256)).sum())
+        engine.step()
+    engine.module.register_forward_hook(too_much if DEVICE.type == "cpu" else as_cuda_does)
+    with pytest.raises(RuntimeError, match="memory") as caught:
+        engine(batch(0).randn(4, 256))
+    note = "".join(traceback.format_exception_only(caught.value))
+    assert float(re.search(r"buffers +([\d.]+) MiB", note)[1]) >= 4 * 4 * NUMEL / 2**20
+
+
 @pytest.mark.parametrize(
     ("setup", "optimizer", "facts"),
     [
@@ -120,6 +148,7 @@ def test_one_line_at_start_says_what_is_in_force(setup, optimizer, facts, caplog
     assert [facts in line and line.endswith("`run` has set monitor.every=7.") for line in lines] == [True] * (
         rank() == 0
     )
+    assert rank() or ("the state that the optimizer makes" in lines[0]) == (optimizer is not torch.optim.AdamW)
     assert rank() or setup.stage < 3 or ("weights 0.0625 MiB" in lines[0] and "optimizer 0.375 MiB" in lines[0])
 
 
