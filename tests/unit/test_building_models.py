@@ -14,6 +14,7 @@ from harness import DTYPES, Net, Setup, assert_identical, assert_ours_ran, from_
 from language_models import SIZES, llama
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import deepspeed_ext
 
@@ -116,9 +117,9 @@ class Sent(TorchDispatchMode):
         self.calls = collections.Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.update(
-            kind for kind in ("broadcast", "allgather") if kind in str(operator) and "c10d" in str(operator)
-        )
+        if operator.namespace == "c10d":  # the hosts' own exchanges are gathers too, but of integers
+            self.calls["broadcast"] += "broadcast" in str(operator)
+            self.calls["allgather"] += "allgather" in str(operator) and tree_leaves(args)[0].is_floating_point()
         return operator(*args, **(kwargs or {}))
 
 
@@ -148,6 +149,15 @@ def test_initialize_gives_all_ranks_the_first_ones_weights_and_gathers_none(zero
         engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
     assert sum(sent.calls.values()) < 10
     assert_identical(values(model.state_dict()), values(make_model(0).state_dict()))
+    engine.destroy()
+
+
+def test_a_reference_model_that_was_made_in_inference_mode_gets_the_first_ranks_weights():
+    with torch.inference_mode():
+        model = nn.Linear(2, 2).requires_grad_(False)
+        model.weight.fill_(1 + dist.get_rank())
+    engine = deepspeed.initialize(model=model, config={"train_micro_batch_size_per_gpu": 1})[0]
+    assert model.weight.tolist() == [[1, 1], [1, 1]]
     engine.destroy()
 
 
