@@ -33,7 +33,8 @@ def broadcast_batch(tensors: list[torch.Tensor], source: int, group: Any) -> Non
     views = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
     comm.broadcast(flat := torch.cat(views) if len(views) > 1 else views[0], source, group=group)
     if len(views) > 1 and comm.get_rank() != source:
-        torch.split_with_sizes_copy(flat, list(map(len, views)), out=views)
+        with torch.inference_mode():  # in which a reference model may have been made
+            torch.split_with_sizes_copy(flat, list(map(len, views)), out=views)
 
 
 @contextlib.contextmanager
