@@ -33,6 +33,7 @@ WARN_AFTER = 60.0  # seconds
 PATIENCE = 5.0  # seconds for each rank that waits, because many that read alone at once would flood the hosts' links
 _PATIENCE_WITH_A_GRAPH = 4  # times as long, since most such passes are training
 _TICK = 0.05
+_TICK_OF_A_READER = 0.004  # it is often alone, where a rank in training seldom is
 _MINDS_ABSENCE = CAN_GO_ALONE | Vote.NEEDS_ALL
 
 
@@ -79,6 +80,7 @@ class Presence:
         self._wait: tuple[float, object] | None = None  # since when, and what for
         self._found: _Absence | None = None  # only the watching thread writes it
         self._alerted_at = -1
+        self._reads = threading.Event()  # wakes the watching thread
         server.handlers |= {"status": lambda asker: Answer(self.status(asker)), "attend": self._on_summons}
         server.handlers["alert"] = self._on_alert
 
@@ -86,7 +88,7 @@ class Presence:
         """All ranks must come to it."""
         self._server.start()
         this = weakref.ref(self)
-        threading.Thread(target=_watch, args=[this], name="deepspeed_ext waits", daemon=True).start()
+        threading.Thread(target=_watch, args=[this, self._reads], name="deepspeed_ext waits", daemon=True).start()
         atexit.register(_at_exit, this)
         when_world_ends(self._outlast_world)  # which runs before the server's and the hosts' own ends
 
@@ -142,6 +144,8 @@ class Presence:
         with self._attending:
             self._publish(activity=Activity.EXCHANGING, votes=votes, absent=None)
             self._wait = since, purpose
+            if Vote.READS in votes:
+                self._reads.set()
             try:
                 yield
             finally:
@@ -220,7 +224,9 @@ class Presence:
         if wait is None or own is not self._status:
             return last_look
         since, purpose = wait
-        if now - since < _TICK or now - last_look < min((now - since) / 4, 1):
+        if is_reading := Vote.READS in own.votes:
+            self._reads.set()
+        if now - since < (_TICK_OF_A_READER if is_reading else _TICK) or now - last_look < min((now - since) / 4, 1):
             return last_look
         self.summon_if_in_vain(own, now - since)
         if last_look - since <= WARN_AFTER < now - since:
@@ -365,11 +371,13 @@ def _at_exit(reference: "weakref.ref[Presence]") -> None:
         presence.serve_to_the_end()
 
 
-def _watch(reference: "weakref.ref[Presence]") -> None:
+def _watch(reference: "weakref.ref[Presence]", reads: threading.Event) -> None:
     """A thread, because a wait on gloo that times out closes the connection."""
     last_look = 0.0
     while (presence := reference()) is not None:
         with contextlib.suppress(OSError, IndexError):  # a rank or the world has gone, which the wait will report
             last_look = presence.look(last_look)
         del presence
-        time.sleep(_TICK)
+        if reads.wait(_TICK):
+            time.sleep(_TICK_OF_A_READER)
+            reads.clear()
