@@ -41,7 +41,7 @@ class Kernels:
     @classmethod
     def loaded(cls) -> "Kernels":
         """Of the library that torch has loaded."""
-        operators = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
+        operators: dict[str, Any] = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
         operators["increment_version"] = _shortcut("increment_version", increment_version)
         rebinding = Rebinding(*map(_shortcut, Rebinding._fields, IN_PYTHON))
         return cls(True, adam=functools.partial(_native_adam, _native("adam")), rebinding=rebinding, **operators)

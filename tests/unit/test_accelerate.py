@@ -586,6 +586,14 @@ def test_a_teacher_and_a_loss_need_no_optimizer(setup, shared_path):
     assert accelerator.deepspeed_config["zero_optimization"]["stage"] == setup.stage
 
 
+def test_an_optimizer_that_is_prepared_before_its_model_gets_a_named_error():
+    accelerator, model = accelerator_for(Setup(2)), Net()
+    optimizer = accelerator.prepare(sgd(model.parameters()))
+    with pytest.raises(DeepSpeedExtError, match="Prepare them together"):
+        accelerator.prepare(model)
+    harness._engines.append(accelerator.prepare(model, optimizer)[0])
+
+
 def test_two_optimizers_for_one_model_are_refused():
     model = Small()
     with pytest.raises(DeepSpeedExtError, match=r"Argument 3 of prepare.*parameter groups"):

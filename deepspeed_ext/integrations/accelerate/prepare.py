@@ -62,10 +62,25 @@ def prepare(accelerator: Any, stock: Callable[..., Any], *args: Any, device_plac
     if earlier := _prepared_without_optimizer(args):
         results = _prepare_again(accelerator, stock, earlier, args)
     elif any(isinstance(each, torch.nn.Module) for each in args):
+        _check_no_optimizer_came_first(accelerator, args)
         results = _prepare_models(accelerator, stock, args)
     else:
+        _came_first(accelerator).update(*(_held_by(each) for each in args if isinstance(each, torch.optim.Optimizer)))
         results = _prepare_others(accelerator, stock, args)
     return tuple(results) if len(results) != 1 else results[0]
+
+
+def _came_first(accelerator: Any) -> set[int]:
+    """The parameters, by id, of the optimizers that have come with no model. accelerate leaves those as they are."""
+    return vars(accelerator).setdefault("deepspeed_ext_came_first", set())
+
+
+def _check_no_optimizer_came_first(accelerator: Any, args: tuple[Any, ...]) -> None:
+    params = (param for each in args if isinstance(each, torch.nn.Module) for param in each.parameters())
+    if not any(map(_is_optimizer, args)) and not _came_first(accelerator).isdisjoint(map(id, params)):
+        raise UnsupportedError(
+            "This model's optimizer was prepared before it. Prepare them together, or the model first."
+        )
 
 
 def _prepare_others(accelerator: Any, stock: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
