@@ -151,9 +151,10 @@ class Fetcher:
         if not running or mask & ~self._holds.mask:
             self._window().pace(self._sets.of((mask | call.unit.persistent) & self._trainable).numel)
         running.append(call)
-        creates_graph = torch.is_grad_enabled()
-        self._acquire((call.unit, "backward"), mask, 0, 0 if creates_graph else call.saved.mask)
-        call.saved.restore()
+        creates_graph, saved = torch.is_grad_enabled(), call.saved
+        views_do = not creates_graph and saved.are_all_users(self._sets.of(saved.mask).tensors, self._trainable)
+        self._acquire((call.unit, "backward"), mask, 0, saved.mask if views_do else 0)
+        saved.restore()
         if creates_graph:  # which uses the weights where no hook will announce it
             self.pin(mask)
 

@@ -6,6 +6,7 @@ to that view; saved_views.py says how. DeepSpeed's remains for the cases where w
 """
 
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +59,7 @@ def _eager_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
         return _announced((builtin_linear if is_builtin else zero3_linear_wrap)(input, weight, bias), call)
     if is_lazy:
         return builtin_linear(input, weight, bias)
-    if call is None or not zero.weight.is_lazy or not _is_plain_product(input, zero):
+    if call is None or not zero.weight.is_lazy or not _is_plain_product(input, zero) or _is_batched(input, weight):
         return _announced(zero3_linear_wrap(input, weight, bias), call)
     saved = call.saved
     saved.mask |= zero.bit
@@ -80,6 +81,14 @@ def _is_plain_product(input: torch.Tensor, zero: ZeroParam) -> bool:
     device = zero.device_type
     is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != zero.weight.dtype
     return not is_cast and input.is_contiguous() and not inside_func_transform()
+
+
+def _is_batched(input: torch.Tensor, weight: torch.Tensor) -> bool:
+    """A contiguous input may have any stride where its size is 1. torch then expands a frozen weight, for a `bmm`."""
+    if weight.requires_grad or 1 not in (shape := input.shape):
+        return False
+    strides = input.stride()
+    return strides[:-2] != tuple(map(operator.mul, strides[1:-1], shape[1:-1]))
 
 
 def _is_first_block_under(pack: Callable[..., Any], zero: ZeroParam) -> bool:

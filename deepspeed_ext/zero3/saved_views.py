@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._torch import base_of
+from .._torch import base_of, references_to
 from ..lazy import LazyTensor, Source
 from .weight import Weight
 
@@ -31,7 +31,14 @@ class SavedViews:
     def __init__(self) -> None:
         self.views: list[torch.Tensor] = []
         self.weights: list[Weight] = []
-        self.mask = 0  # the weights that linear layers have used, which backward therefore needs in no other form
+        self.mask = 0  # the weights that linear layers have used
+
+    def are_all_users(self, params: list[Any], trainable: int) -> bool:
+        """Whether no other node has saved one of `mask`'s parameters: C++ and compiled code cannot use a lazy one.
+
+        What else refers to a parameter is its Python object, and the node that accumulates its gradient.
+        """
+        return sum(map(references_to, params)) <= len(params) + (self.mask & trainable).bit_count() + len(self.views)
 
     def release(self) -> None:
         if weights := self.weights:

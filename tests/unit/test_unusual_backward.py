@@ -278,7 +278,7 @@ class Products(nn.Module):
     def forward(self, x):
         self.feature = self.plain(self.biased(x).tanh())
         x = self.frozen(self.feature.clone().view(-1, 1, 6).transpose(0, 1)).view_as(x)  # with an odd stride
-        self.storages += [StorageWeakRef(each.weight.untyped_storage()) for each in (self.biased, self.plain)]
+        self.storages += [StorageWeakRef(each.weight.untyped_storage()) for each in self.children()]
         return (x + self.frozen(self.feature)).relu_()
 
 
@@ -312,6 +312,36 @@ def test_stage_3_releases_the_weights_that_linear_layers_save(shape, kernels, ha
         engine.step()
         twin.step()
     twin.assert_weights(engine)
+
+
+class ByAddress(torch.autograd.Function):
+    """Its backward takes the weight's address, as a C++ extension or a compiled kernel does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        (weight,) = ctx.saved_tensors
+        assert torch._C.TensorBase.data_ptr(weight)
+        return grad @ weight.t(), None
+
+
+class WithKernel(Block):
+    def forward(self, x):
+        return super().forward(x) + ByAddress.apply(self.up(x), self.up.weight)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_kernel_gets_a_weight_that_a_linear_layer_has_used_too(is_frozen):
+    def make_model():
+        model = Net()
+        model.blocks = nn.ModuleList(WithKernel(7).requires_grad_(not is_frozen) for _ in range(2))
+        return model
+
+    Setup(3).twin(make_model).train(3).assert_weights(train(Setup(3).engine(make_model), 3))
 
 
 def test_stage_3_refuses_a_backward_through_a_weight_that_has_been_written_since():
