@@ -42,6 +42,9 @@ class Provider:
     def is_in_pass(self) -> bool:
         return False
 
+    def await_prefetches(self) -> None:
+        """Before a write to a partition, whose old values they would bring."""
+
     def publish(self) -> None:
         """After a write to a partition, on all ranks."""
         raise NotImplementedError
@@ -152,6 +155,8 @@ class WeightAccess:
 
     def keep(self, whole: torch.Tensor) -> None:
         weight = self._weight
+        if weight.whole is None:
+            self.provider.await_prefetches()
         if weight.whole is not None and not whole.is_set_to(cached := self.read()):
             cached.copy_(whole)
         if isinstance(weight.param, LazyParameter) or weight.whole is None:
@@ -166,18 +171,23 @@ class WeightAccess:
         is_lazy, self._assigned = isinstance(value, LazyTensor), (_nothing, 0)
         with torch.inference_mode(False):
             values = (value.gathered() if is_lazy else value.detach()).to(weight.home, copy=True).contiguous()  # type: ignore[attr-defined]
-        if self._is_local():
-            return self.keep(values)
         if (old := self._storage()) is not None:
             old.end_loan()
-        is_held = Vote.HAS_COPY in self._agree(Vote.NONE if old is None else Vote.HAS_COPY)
-        self._unowned.shards.sweep_at_times()
-        self.leave_storage(is_held)
-        weight.convert(value.dtype, weight.device)
-        self._spread(values, slice(0, values.numel()))
+        if is_local := self._is_local():
+            if old is not None:  # other ranks may not come here, so this one keeps all of the old values
+                with torch.inference_mode(False):
+                    earlier = self.read().clone()
+                old.successor, self._storage = Kept(f"an earlier {self.name}", weight.shape, lambda: earlier), _nothing
+            self.keep(values)
+        else:
+            is_held = Vote.HAS_COPY in self._agree(Vote.NONE if old is None else Vote.HAS_COPY)
+            self._unowned.shards.sweep_at_times()
+            self.leave_storage(is_held)
+            weight.convert(value.dtype, weight.device)
+            self._spread(values, slice(0, values.numel()))
         if is_lazy and isinstance(source := value.source, Kept) and value.is_all:  # type: ignore[attr-defined]
             source.successor = self.storage()
-        elif not is_lazy and not value.is_inference():
+        elif not is_lazy and not is_local and not value.is_inference():
             self._assigned, _assigned[self] = (weakref.ref(value), _torch.version_of(value)), None
 
     def check_assigned(self) -> None:

@@ -20,6 +20,9 @@ class ProgramReads(Provider):
     def publish(self) -> None:
         self._gatherer.transport.served.publish()
 
+    def await_prefetches(self) -> None:
+        self._gatherer.await_all()
+
     def _bring(self, weight: Weight, whole: torch.Tensor | None) -> None:
         each = self._gatherer.of[weight.param]
         with plain_tensors():

@@ -332,6 +332,22 @@ def test_a_weight_is_replaced_by_a_view_of_itself():
     assert layer.weight.equal(before.t())
 
 
+class OwnTeacher(Net):
+    def forward(self, data):
+        own = {param: param.data for param in self.parameters()}
+        for param in own:
+            param.data = param.data * 0.5
+        with torch.no_grad():
+            target = super().forward(data)
+        for param, values in own.items():
+            param.data = values
+        return super().forward(data) * target
+
+
+def test_a_swap_inside_forward_is_taken_back():
+    Setup(3).twin(OwnTeacher).train(3).assert_weights(train(Setup(3).engine(OwnTeacher), 3))
+
+
 def test_what_cannot_be_followed_gets_a_named_error():
     engine = Setup(3).engine()
     weight, before = engine.module.embed.weight, weights(engine)
