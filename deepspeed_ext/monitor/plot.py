@@ -147,16 +147,16 @@ def _draw_heat_map(axes: Any, run: Run, values: Any, limits: tuple[float, float]
 def _label_rows(pair: Any, run: Run, verdict: Verdict) -> None:
     """The parameters of the first cause that has any get a bar, and their labels a colour."""
     suspects = numpy.isin(run.names, next((list(cause.names) for cause in verdict.causes if cause.names), []))
-    modules, labels = _modules(_shortened(run.names)), []
-    places: list[tuple[float, Any]] = []
-    for name, start, stop in modules:
-        if not places or (start + stop) / 2 - places[-1][0] >= len(run.names) / _MOST_LABELS:
-            places.append(((start + stop) / 2, suspects[start:stop].any()))
-            labels.append(name if len(name) <= 44 else f"…{name[-43:]}")
-    pair[0].set_yticks([place for place, _ in places], labels, fontsize=8, parse_math=False)
-    pair[1].set_yticks([place for place, _ in places], [""] * len(places))
-    for label, (_, is_suspect) in zip(pair[0].get_yticklabels(), places, strict=True):
-        label.set(**{"color": _ALARM, "fontweight": "bold"} if is_suspect else {})
+    modules = _modules(_shortened(run.names))
+    shown: dict[float, tuple[str, bool]] = {}
+    for name, start, stop in sorted(modules, key=lambda each: not suspects[each[1] : each[2]].any()):  # those first
+        if all(abs((start + stop) / 2 - place) >= len(run.names) / _MOST_LABELS for place in shown):
+            shown[(start + stop) / 2] = name if len(name) <= 44 else f"…{name[-43:]}", suspects[start:stop].any()
+    places = sorted(shown)
+    pair[0].set_yticks(places, [shown[place][0] for place in places], fontsize=8, parse_math=False)
+    pair[1].set_yticks(places, [""] * len(places))
+    for label, place in zip(pair[0].get_yticklabels(), places, strict=True):
+        label.set(**{"color": _ALARM, "fontweight": "bold"} if shown[place][1] else {})
     borders = [start for _, start, _ in modules[1:]] if len(modules) <= min(len(run.names) / 2, 100) else []
     for axes in pair:
         across, marked = axes.get_yaxis_transform(), numpy.flatnonzero(suspects)

@@ -171,7 +171,7 @@ def test_a_handful_of_records_give_no_noise_scale_and_the_first_steps_no_cause(r
     assert "nothing stands out. The first 4 updates" in write_report(read(records(steps=3, clipping=1e-9)))
 
 
-@pytest.mark.parametrize(("layers", "labels"), [(12, 48), (126, 42)])
+@pytest.mark.parametrize(("layers", "labels"), [(12, 48), (126, 42), (100, 50)])
 def test_the_plot_has_the_models_order_and_labels_that_do_not_touch(layers, labels, read, tmp_path, monkeypatch):
     def in_the_optimizers_order(record):
         return record | {"norm": dict(sorted(record["norm"].items(), key=lambda item: (third(item[0]), item[0])))}
@@ -186,5 +186,6 @@ def test_the_plot_has_the_models_order_and_labels_that_do_not_touch(layers, labe
     boxes = [text.get_window_extent() for text in texts]
     assert len(texts) == labels and not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
     assert all(text.get_fontsize() >= 8 and text.get_text().startswith("layers.") for text in texts)
+    assert {text.get_text().split(".")[1] for text in texts if text.get_fontweight() == "bold"} == {"3"}
     cells = updates.collections[0].get_array()
     assert cells.shape == (4 * layers, 8) and cells[:, -1].argmax() // 4 == 3
