@@ -148,7 +148,7 @@ def _label_rows(pair: Any, run: Run, verdict: Verdict) -> None:
     """The parameters of the first cause that has any get a bar, and their labels a colour."""
     suspects = numpy.isin(run.names, next((list(cause.names) for cause in verdict.causes if cause.names), []))
     modules = _modules(_shortened(run.names))
-    shown: dict[float, tuple[str, bool]] = {}
+    shown: dict[float, tuple[str, Any]] = {}
     for name, start, stop in sorted(modules, key=lambda each: not suspects[each[1] : each[2]].any()):  # those first
         if all(abs((start + stop) / 2 - place) >= len(run.names) / _MOST_LABELS for place in shown):
             shown[(start + stop) / 2] = name if len(name) <= 44 else f"…{name[-43:]}", suspects[start:stop].any()

@@ -50,7 +50,8 @@ def install() -> None:
     _torch.watch_writes = _torch.is_unwritten = constant(True)  # as with CUDA's allocator, which has copy-on-write
     foreign.collectives_started = constant(0)  # NCCL counts them, which lets stage 0 reduce during backward
     names = [field.name for field in dataclasses.fields(kernels.Kernels) if field.name not in ("native", "rebinding")]
-    kernels.native_kernels = constant(kernels.Kernels(True, **dict.fromkeys(names, _kernel)))
+    idle: dict[str, Any] = dict.fromkeys(names, _kernel)
+    kernels.native_kernels = constant(kernels.Kernels(True, **idle))
 
 
 def join_ranks(ranks: int) -> None:
