@@ -235,6 +235,24 @@ def test_masking_embedding_rows_under_trainer_and_resuming(setup, shared_path):
     assert engine._training.settings.sync == setup.sync
 
 
+@pytest.mark.parametrize("setup", [Setup(2), Setup(3, offload=True)], ids=str)
+def test_trainer_keeps_the_programs_optimizer_and_scheduler_through_a_resume(setup, shared_path):
+    def scheduled(params):
+        return (optimizer := sgd(params)), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    for steps in (2, 4):
+        trainer = make_trainer(setup, llama, shared_path, steps, save_strategy="steps", save_steps=2)
+        trainer.optimizer, trainer.lr_scheduler = scheduled(trainer.model.parameters())  # as `optimizers=` does
+        trainer.train(resume_from_checkpoint=steps > 2)
+    twin = setup.twin(llama)
+    twin.optimizer, scheduler = scheduled(twin.model.parameters())
+    for number in range(4):
+        twin.backward(number, loss_of=lm_loss)
+        twin.step()
+        scheduler.step()
+    twin.assert_weights(engine_of(trainer.model))
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])

@@ -15,6 +15,7 @@ from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 
 from ..._torch import require_names
 from ...patching import Patches
+from ..trainer_optimizers import keep_given_optimizers
 from .loop import Loop, loop_of
 from .prepare import prepare, whole_state_dict
 
@@ -46,7 +47,12 @@ def patch_accelerate(patches: Patches) -> None:
         patches.set(owner, name, method)
         _routed.append(name)
 
+    def start(accelerator: Any, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        keep_given_optimizers(patches)  # Trainer makes an accelerator of its own
+        stock(*args, **kwargs)
+
     patches.on_undo(_routed.clear)
+    route(Accelerator, "__init__", start, lambda accelerator: accelerator)
     route(Accelerator, "prepare", prepare, _under_deepspeed)
     route(Accelerator, "accumulate", _accumulate)
     route(Accelerator, "get_state_dict", _get_state_dict)
