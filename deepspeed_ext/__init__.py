@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .runtime.engine import get_engine
     from .zero3.params import full_param, full_shape
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["DeepSpeedExtError", "full_param", "full_shape", "get_engine", "initialize", "ops", "patch", "unpatch"]
 
 # Loaded on first use: `deepspeed-ext report` needs neither torch nor DeepSpeed, and `doctor` must outlive a broken one.

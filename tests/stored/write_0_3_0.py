@@ -1,6 +1,7 @@
 """Writes the folder 0.3.0, on two ranks: checkpoints with their manifests, and a monitor file.
 
 It was run there with the package of commit d10a476 and DeepSpeed 0.20.4. A later package would defeat its purpose.
+The folder 0.4.0 was written in the same way, with that version.
 """
 
 import torch

@@ -61,15 +61,16 @@ def test_a_checkpoint_of_the_second_release_resumes_the_run(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", third.CHECKPOINTS)
-def test_a_checkpoint_with_a_manifest_resumes_the_run(name):
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_a_checkpoint_with_a_manifest_resumes_the_run(release, name):
     resumed, unbroken = third.start(name), third.train(third.start(name), third.UPDATES + 2)
-    resumed.load_checkpoint(STORED / "0.3.0" / name)
+    resumed.load_checkpoint(STORED / release / name)
     assert_close(weights(third.train(resumed, 2)), weights(unbroken))
     for engine in (resumed, unbroken):
         engine.destroy()
 
 
-@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0", "0.4.0"])
 def test_a_monitor_file_with_samples(release):
     history = read_history(STORED / release / "grads.jsonl")
     (run,) = history.runs
