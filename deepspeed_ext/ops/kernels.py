@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,7 @@ class Kernels:
         """Of the library that torch has loaded."""
         operators: dict[str, Any] = {name: _native(name) for name in (*_ON_LISTS, "take_written")}
         operators["increment_version"] = _shortcut("increment_version", increment_version)
-        rebinding = Rebinding(*map(_shortcut, Rebinding._fields, IN_PYTHON))
+        rebinding = Rebinding(*itertools.starmap(_shortcut, IN_PYTHON._asdict().items()))
         return cls(True, adam=functools.partial(_native_adam, _native("adam")), rebinding=rebinding, **operators)
 
     def __str__(self) -> str:
