@@ -62,9 +62,9 @@ def sizes(hidden: int, inner: int, layers: int, vocabulary: int, **more: int) ->
 
 MODELS = {  # the class, its sizes, and the rounds
     "small": (transformers.LlamaForCausalLM, sizes(128, 344, 4, 1024), 3),
-    "large": (transformers.LlamaForCausalLM, sizes(1024, 2752, 6, 8192), 2),
+    "large": (transformers.LlamaForCausalLM, sizes(1024, 2752, 4, 8192), 2),
     "lora": (transformers.LlamaForCausalLM, sizes(384, 1024, 8, 1024, lora_rank=8), 1),
-    "experts": (Mixture, sizes(64, 32, 8, 1024, experts=128), 1),
+    "experts": (Mixture, sizes(64, 32, 6, 1024, experts=128), 1),
 }
 
 
