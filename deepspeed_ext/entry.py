@@ -9,7 +9,7 @@ import deepspeed
 
 from .compat.names import announce_untested_release, check_deepspeed
 from .config.reader import read_config
-from .integrations import peft, safetensors, trainer_reports, under_run
+from .integrations import generation, peft, safetensors, trainer_reports, under_run
 from .patching import Patches, copy_of, with_globals
 from .runtime.buffers import broadcast_buffers
 from .runtime.engine import Engine, HybridEngine
@@ -40,6 +40,7 @@ def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     broadcast_buffers(engine)
     if engine.zero_optimization_partition_weights():
         peft.guard_merges(engine.module, engine._patches)
+        generation.gather_once()
     else:
         safetensors.accept_flat_weights(engine.module)
     trainer_reports.connect(engine)

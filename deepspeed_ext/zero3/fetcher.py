@@ -52,7 +52,8 @@ class Fetcher:
     ) -> None:
         self.gatherer, self._rank_sync, self.limits = gatherer, comm.rank_sync, limits
         self.persistent, self._window, self._schedules = persistent, window, Schedules()
-        self.reads = ProgramReads(gatherer, lambda: bool(self.calls) or inside_autograd())
+        most_kept = min(limits.live, limits.reuse_distance)
+        self.reads = ProgramReads(gatherer, lambda: bool(self.calls) or inside_autograd(), most_kept)
         self._forwards = 0  # outermost calls with a graph, since the last backward
         self._unopened: Call | None = None  # the outermost call, until it needs the other ranks
         self._holds, self._sets, self.calls = gatherer.holds, gatherer.sets, gatherer.holds.calls

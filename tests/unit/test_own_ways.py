@@ -4,7 +4,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from harness import DEVICE, Block, Setup, assert_ours_ran, batch, is_whole, rank, seeded, train, world_size
+from harness import (
+    DEVICE,
+    Block,
+    Setup,
+    Traffic,
+    assert_close,
+    assert_ours_ran,
+    batch,
+    is_whole,
+    rank,
+    seeded,
+    train,
+    world_size,
+)
 from language_models import SIZES, llama, tokens
 from nvme import Nvme
 from torch import nn
@@ -190,15 +203,44 @@ def test_more_micro_batches_on_one_rank_under_no_sync(settled):
     twin.assert_weights(engine)
 
 
+ALL_FITS = {"stage3_max_reuse_distance": 10**9}
+
+
 @pytest.mark.parametrize("then", ["train", "barrier"])
-def test_generation_that_ends_earlier_on_one_rank(then):
-    engine, plain = Setup(3).engine(llama), seeded(llama).to(DEVICE)
+@pytest.mark.parametrize("zero", [{}, ALL_FITS], ids=["gathered for each token", "gathered once"])
+def test_generation_that_ends_earlier_on_one_rank(then, zero):
+    engine, plain = Setup(3).engine(llama, zero=zero), seeded(llama).to(DEVICE)
     for turn in range(2):
         count = 3 + 6 * ((rank() + turn) % world_size())
         options = {"min_new_tokens": count, "max_new_tokens": count, "synced_gpus": False, "pad_token_id": 0}
         text = engine.module.generate(tokens(batch(0)), **options)
         dist.barrier() if then == "barrier" else engine.backward(engine(tokens(batch(0))).logits.sum())
         assert text.tolist() == plain.generate(tokens(batch(0)), **options).tolist()
+
+
+@pytest.mark.parametrize("ranks", [(0, 1, 2, 3), (0,)], ids=["all", "one"])
+def test_generation_gathers_a_small_model_once_and_releases_it(ranks):
+    def loss_of(model, data):
+        return model(input_ids=tokens(data), labels=tokens(data)).loss
+
+    engine, twin, calls = Setup(3).engine(llama, zero=ALL_FITS), Setup(3).twin(llama), []
+    for number, count in enumerate((2, 2, 9)):
+        options = {"min_new_tokens": count, "max_new_tokens": count, "synced_gpus": False, "pad_token_id": 0}
+        options |= {"output_logits": True, "return_dict_in_generate": True}
+        if rank() in ranks:
+            with Traffic() as traffic:
+                logits = engine.module.generate(tokens(batch(0)), **options).logits
+            calls.append(traffic.calls)
+            expected = twin.model.generate(tokens(batch(0)), **options).logits
+            assert_close(dict(enumerate(logits)), dict(enumerate(expected)))
+            assert not any(is_whole(param) for param in engine.parameters() if not param.ds_persist)
+        dist.barrier()
+        engine.backward(loss_of(engine, batch(number)))
+        twin.backward(number, loss_of=loss_of)
+        engine.step()
+        twin.step()
+    assert calls[1:2] == calls[2:] and (len(ranks) == 1 or calls[1] > 0)
+    twin.assert_weights(engine)
 
 
 def llava():
