@@ -218,8 +218,8 @@ def test_generation_that_ends_earlier_on_one_rank(then, zero):
         assert text.tolist() == plain.generate(tokens(batch(0)), **options).tolist()
 
 
-@pytest.mark.parametrize("ranks", [(0, 1, 2, 3), (0,)], ids=["all", "one"])
-def test_generation_gathers_a_small_model_once_and_releases_it(ranks):
+@pytest.mark.parametrize("who", ["all", "one"])
+def test_generation_gathers_a_small_model_once_and_releases_it(who):
     def loss_of(model, data):
         return model(input_ids=tokens(data), labels=tokens(data)).loss
 
@@ -227,7 +227,7 @@ def test_generation_gathers_a_small_model_once_and_releases_it(ranks):
     for number, count in enumerate((2, 2, 9)):
         options = {"min_new_tokens": count, "max_new_tokens": count, "synced_gpus": False, "pad_token_id": 0}
         options |= {"output_logits": True, "return_dict_in_generate": True}
-        if rank() in ranks:
+        if who == "all" or rank() == 0:
             with Traffic() as traffic:
                 logits = engine.module.generate(tokens(batch(0)), **options).logits
             calls.append(traffic.calls)
@@ -239,7 +239,7 @@ def test_generation_gathers_a_small_model_once_and_releases_it(ranks):
         twin.backward(number, loss_of=loss_of)
         engine.step()
         twin.step()
-    assert calls[1:2] == calls[2:] and (len(ranks) == 1 or calls[1] > 0)
+    assert calls[1:2] == calls[2:] and (who == "one" or calls[1] > 0)
     twin.assert_weights(engine)
 
 
