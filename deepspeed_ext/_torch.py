@@ -282,15 +282,17 @@ def watch_writes(tensor: torch.Tensor) -> bool:
 _KEY: Any = torch.DispatchKey
 PYTHON_KEYS: int = (torch._C.DispatchKeySet(_KEY.Python) | torch._C.DispatchKeySet(_KEY.PythonTLSSnapshot)).raw_repr()
 NO_PYTHON_KEYS = ~PYTHON_KEYS
+_LARGEST_TENSOR_IMPL = 208  # bytes, as torch asserts
 
 
 @functools.cache
 def _offset_of_keys() -> int:
     probe = torch.empty_strided([0], [1], device="cpu")
-    words = list((ctypes.c_uint64 * 22).from_address(probe._cdata))
-    if words.count(keys := torch._C._dispatch_keys(probe).raw_repr()) != 1:
-        raise UnsupportedError(f"deepspeed_ext cannot find the dispatch keys of a tensor in torch {torch.__version__}.")
-    return 8 * words.index(keys)
+    keys = torch._C._dispatch_keys(probe).raw_repr()
+    for offset in range(0, _LARGEST_TENSOR_IMPL, 8):  # they come last, at a place that differs between releases
+        if ctypes.c_uint64.from_address(probe._cdata + offset).value == keys:
+            return offset
+    raise UnsupportedError(f"deepspeed_ext cannot find the dispatch keys of a tensor in torch {torch.__version__}.")
 
 
 def key_set_of(tensor: torch.Tensor) -> ctypes.c_uint64:
