@@ -351,7 +351,8 @@ def assert_trained_to(engine, expected, start, precision):
     visible = weights(engine)
     assert_close(visible, expected, precision)
     if precision != "fp32":
-        masters, dtypes = master_weights(engine), {name: p.dtype for name, p in engine.module.named_parameters()}
+        dtypes = {name: p.dtype for name, p in engine.module.named_parameters()}
+        masters = visible if set(dtypes.values()) == {torch.float32} else master_weights(engine)
         assert_identical(visible, {name: master.to(dtypes[name]).float() for name, master in masters.items()})
         assert_close(*({name: end[name] - start[name] for name in end} for end in (masters, expected)), precision)
 

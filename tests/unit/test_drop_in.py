@@ -171,8 +171,9 @@ def test_safe_access_to_weights_and_optimizer_state(stage):
         weight, written = engine.module.first.weight, torch.arange(36.0, device=DEVICE).view(6, 6) / 36
         safe_set_full_fp32_param(weight, written)
         assert_identical(safe_get_full_fp32_param(weight), written)
-        if engine is stock and stage < 3:  # whose model gets it only with the next update
-            weight.data.copy_(written)
+        if engine is stock:  # whose model may get it only with the next update
+            with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+                weight.data.copy_(written)
         train(engine, 1, start=1)
         results.append(
             {"w": safe_get_full_fp32_param(weight), "m": safe_get_full_optimizer_state(weight, "momentum_buffer")}
