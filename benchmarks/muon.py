@@ -67,7 +67,9 @@ class MuonTrainer(Trainer):
     def state_mib(self) -> float:
         """On the rank that has most."""
         states = [list(member.state.values()) for member in OptimizerTree(self.optimizer).members.values()]
-        size = torch.tensor(sum(tensor.nbytes for _, tensor in tensors_in(states)), device=DEVICE)
+        training = getattr(self.engine, "_training", None)  # whose optimizer shows whole states that it does not hold
+        held = training.stage.state_tensors() if training else [tensor for _, tensor in tensors_in(states)]
+        size = torch.tensor(sum(tensor.nbytes for tensor in held), device=DEVICE)
         dist.all_reduce(size, dist.ReduceOp.MAX)
         return size.item() / 2**20
 

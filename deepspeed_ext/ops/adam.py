@@ -57,7 +57,8 @@ def moments_like(master: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             return torch.zeros_like(master)
         memory = master.new_zeros(master.numel() + _PAGE // master.itemsize)
         start = (master.data_ptr() + distance - memory.data_ptr()) % _PAGE // master.itemsize
-        return memory[start : start + master.numel()].view(master.shape)
+        moment = memory[start : start + master.numel()].view(master.shape)
+        return moment.data  # a view would keep its base when the swapper takes its data away
 
     return staggered(1344), staggered(2688)
 

@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from deepspeed_ext.ops import adam, kernels, self_check
 from deepspeed_ext.ops.adam import AdamOptions, Piece, moments_like, table_of
@@ -193,3 +194,10 @@ def test_large_moments_start_elsewhere_in_their_pages():
     moments = moments_like(master)
     assert all(moment.shape == master.shape and not moment.any() for moment in moments)
     assert len({(tensor.data_ptr() - master.data_ptr()) % 4096 // 1024 for tensor in (master, *moments)}) == 3
+
+
+def test_a_moment_frees_its_memory_when_a_swapper_takes_its_data():
+    for moment in moments_like(torch.ones(1 << 20)):
+        storage = StorageWeakRef(moment.untyped_storage())
+        moment.data = torch.empty(0)
+        assert storage.expired()
