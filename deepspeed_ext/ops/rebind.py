@@ -18,6 +18,7 @@ def rebind(tensors: list[Any], sources: list[torch.Tensor], kind: type, is_lazy:
 
 
 def watch_writes(tensor: torch.Tensor) -> bool:
+    """Looked up at each call, because the plan replaces it."""
     return _torch.watch_writes(tensor)
 
 

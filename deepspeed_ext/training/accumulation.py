@@ -166,7 +166,7 @@ class Accumulation:
         """The bit set of the parameters that this update steps: those whose `.grad` would not be `None`."""
         window = self._window
         zeroed = (window.layouts[index] for index in set_bits(self._zeroed))
-        due = window.reducer.reduced.used | sum(1 << each.index for each in zeroed if each.param.requires_grad)
+        due = window.reducer.reduced.used | sum(each.bit for each in zeroed if each.param.requires_grad)
         self._stepped, self._zeroed = due & ~sum(1 << index for index in window.view.withheld()), 0
         return self._stepped
 

@@ -8,7 +8,7 @@ import torch
 from .._torch import without_dispatch
 from ..gradients.window import Window
 from ..zero3.params import is_partitioned
-from ..zero3.weight import WEIGHT
+from ..zero3.weight import weights_in
 from .stage import Stage
 
 KINDS = ("weights", "gradients", "optimizer", "buffers")
@@ -65,8 +65,7 @@ def has_two_moments(optimizer: Any) -> bool:
 
 def gathered_weights(params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The whole copies that stage 3 has at hand, also of parameters that look partitioned."""
-    weights = (weight for param in params if (weight := vars(param).get(WEIGHT)) is not None)
-    return [weight.whole for weight in weights if weight.whole is not None and not weight.is_its_partition]
+    return [weight.whole for weight in weights_in(params) if weight.whole is not None and not weight.is_its_partition]
 
 
 def remedies(zero_stage: int, held: Bytes) -> dict[str, str]:

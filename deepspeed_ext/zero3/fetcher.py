@@ -9,7 +9,6 @@ for inputs that need no gradient.
 import collections
 import contextlib
 import itertools
-import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -36,7 +35,6 @@ from .weight import CACHED, WHOLE, emptied
 from .zero_param import ZeroParam, mask_of
 
 _MOST_FORWARDS = 3  # before one backward, that are told apart
-_HAS_GRAPH = operator.attrgetter("has_graph")
 
 
 class Fetcher:
@@ -305,10 +303,10 @@ class Fetcher:
             need = Need.DETOUR if trace.is_detour(key) else need
             if trace.visit(Use(key, params)):
                 self._release_unless_needed_soon(gatherer.live & ~holds.mask)
-        room = limits.live - gatherer.live_numel - (self._sets.of(missing).numel if missing else 0)
+        room = limits.live - gatherer.live_numel - self._sets.of(missing).numel
         if room < 0:
             self._make_room(-room)
-        trains = is_backward or self.calls[0].has_graph or any(map(_HAS_GRAPH, self.calls))
+        trains = is_backward or self.calls[0].has_graph or any(call.has_graph for call in self.calls)
         ahead = trace.to_prefetch(limits, room, gatherer.live | mask, self._sets)
         gatherer.bring(params, missing, ahead, need, Vote.NONE if trains else Vote.READS, covered)
         gatherer.transport.read_ahead(trace.upcoming)

@@ -33,7 +33,6 @@ class _Batch(NamedTuple):
     """The parameters of one collective, in its bucket's order."""
 
     bucket: Bucket
-    mask: int
     params: list[ZeroParam]
     weights: list[Weight]
 
@@ -135,7 +134,7 @@ class ParamGatherer:
         params = [each for each in map(self.of.__getitem__, persistent) if not each.weight.is_its_partition]
         mask, theirs = mask_of(each for each in params if each.numel), self._routes[Route.DEEPSPEEDS]
         with plain_tensors():
-            for bucket, _, members, _ in self._plan(mask & ~theirs):
+            for bucket, members, _ in self._plan(mask & ~theirs):
                 for each in members:
                     if (weight := each.weight).state is PARTITIONED:  # ranks can differ in that
                         weight.install(new_empty(each.layout.comm_dtype, weight.home, weight.shape))
@@ -217,12 +216,12 @@ class ParamGatherer:
         buckets = self.transport.buckets(self._listed(needed) + self._listed(ahead)[:: -1 if runs_backward else 1])
         listed = ([self.params[layout.index] for layout in bucket.layouts] for bucket in buckets)
         pairs = zip(buckets, listed, strict=True)
-        return [_Batch(bucket, bucket.mask, params, [each.weight for each in params]) for bucket, params in pairs]
+        return [_Batch(bucket, params, [each.weight for each in params]) for bucket, params in pairs]
 
     # Gathering
 
     def _start(self, batch: _Batch) -> None:
-        if (kept := batch.mask & self._wanted) == batch.mask:
+        if (kept := batch.bucket.mask & self._wanted) == batch.bucket.mask:
             return self._expect(kept, functools.partial(_install, batch, kept, self.transport.start(batch.bucket)))
         with plain_tensors():  # a dummy, which takes one bucket for a moment
             _install(batch, kept, self.transport.start(batch.bucket))
@@ -299,7 +298,7 @@ class ParamGatherer:
 
 def _install(batch: _Batch, kept: int, finish: Finish) -> None:
     pairs: Iterable[tuple[Weight, torch.Tensor]] = zip(batch.weights, finish(), strict=True)
-    if kept != batch.mask:
+    if kept != batch.bucket.mask:
         pairs = itertools.compress(pairs, [each.bit & kept for each in batch.params])
     for weight, whole in pairs:
         if weight.state is PARTITIONED:
